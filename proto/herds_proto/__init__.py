@@ -1,0 +1,1 @@
+"""The protocol: what both ends of a connection must agree on."""

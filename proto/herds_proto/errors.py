@@ -1,0 +1,113 @@
+"""The errors that HERDS raises, and the form in which they travel."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+
+import cloudpickle
+from msgspec import Struct
+
+_TEXT_CHARS_MAX = 1 << 16
+_CAUSE_BYTES_MAX = 1 << 20
+
+
+class HerdsError(Exception):
+    """The base of every error below."""
+
+
+class MissingKey(HerdsError):
+    """A key that is needed has not been defined."""
+
+
+class DuplicateKey(HerdsError):
+    """A key was defined again, differently."""
+
+
+class CycleError(HerdsError):
+    """A key depends on itself."""
+
+
+class TransformError(HerdsError):
+    """A kernel failed. `__cause__` is what it raised, where that can be rebuilt."""
+
+
+class ProgramError(HerdsError):
+    """A program failed on some rank, or its ranks called different collectives."""
+
+
+class ValidationFailed(HerdsError):
+    """No attempt gave a result that the replicas agreed on and `validate` accepted."""
+
+
+class Diverged(HerdsError):
+    """Recomputing a lost value gave something other than what was handed out."""
+
+
+class NodeLost(HerdsError):
+    """A node that is needed cannot be reached."""
+
+
+class DeviceUnavailable(HerdsError):
+    """A transform asked for a device that its node does not have."""
+
+
+class OutOfSpace(HerdsError):
+    """A node's disk or memory is full."""
+
+
+class AuthError(HerdsError):
+    """The two ends do not share the cluster's credentials."""
+
+
+class VersionMismatch(HerdsError):
+    """The two ends run different versions of Python, the protocol or the journal format."""
+
+
+class ConfigError(HerdsError):
+    """A peers file, an option or a data directory is wrong."""
+
+
+class Timeout(HerdsError, TimeoutError):
+    """A call's `timeout` passed."""
+
+
+_KINDS = {kind.__name__: kind for kind in HerdsError.__subclasses__()}
+
+
+class Fault(Struct, array_like=True, frozen=True):
+    """An error as data."""
+
+    kind: str
+    message: str
+    cause: bytes = b""  # The user's exception, pickled.
+
+    @classmethod
+    def of(cls, error: HerdsError) -> Fault:
+        return cls(type(error).__name__, _printable(str(error)))
+
+    @classmethod
+    def raised(cls, kind: type[HerdsError], where: str, error: BaseException) -> Fault:
+        """Describe an exception from user code, with its traceback."""
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        trace = "".join(traceback.format_exception(error))
+        message = f"{where} raised {_printable(summary)}\n\nRemote {_printable(trace)}"
+        cause = b""
+        with contextlib.suppress(Exception):  # The text above stands in for what won't pickle.
+            cause = cloudpickle.dumps(error)
+        return cls(kind.__name__, message, cause if len(cause) <= _CAUSE_BYTES_MAX else b"")
+
+    def error(self) -> HerdsError:
+        error = _KINDS.get(self.kind, HerdsError)(self.message)
+        if self.cause:
+            with contextlib.suppress(Exception):  # Many exceptions pickle but do not load.
+                error.__cause__ = pickle.loads(self.cause)
+        return error
+
+
+def _printable(text: str) -> str:
+    half = _TEXT_CHARS_MAX // 2
+    if len(text) > _TEXT_CHARS_MAX:
+        text = f"{text[:half]}\n[...]\n{text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""The link between a caller and a node."""
