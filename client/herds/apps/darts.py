@@ -1,0 +1,64 @@
+"""The inner loops of `randperm`. Importing this module imports numba.
+
+Bounded integers follow Lemire: the high half of `draw * bound` is uniform once the draws whose
+low half is below `2**bits % bound` are rejected. A rejected draw is simply skipped, and the
+caller comes back with more.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+_ONE = np.uint64(1)
+
+
+@njit(cache=True, nogil=True)
+def choose(draws: NDArray[np.uint16], bound: int, out: NDArray[Any]) -> int:
+    """Turn draws into uniform integers below `bound`; return how many there are."""
+    threshold = (1 << 16) % bound
+    count = 0
+    for draw in draws:
+        product = np.int64(draw) * bound
+        out[np.uint64(count)] = product >> 16
+        count += int((product & 0xFFFF) >= threshold)
+    return count
+
+
+@njit(cache=True, nogil=True)
+def find_starts(labels: NDArray[np.uint8], cursors: NDArray[np.uint64]) -> None:
+    """Set each of the zeroed cursors to the number of labels below its own."""
+    for label in labels:
+        cursors[label] += _ONE
+    start = np.uint64(0)
+    for bucket in range(len(cursors)):
+        start, cursors[bucket] = start + cursors[bucket], start
+
+
+@njit(cache=True, nogil=True)
+def drop(
+    darts: NDArray[Any], labels: NDArray[np.uint8], cursors: NDArray[np.uint64], out: NDArray[Any]
+) -> None:
+    """Append each dart to the bucket of `out` that its label names."""
+    for i in range(len(darts)):
+        at = cursors[labels[i]]
+        out[at] = darts[i]
+        cursors[labels[i]] = at + _ONE
+
+
+@njit(cache=True, nogil=True)
+def shuffle(items: NDArray[np.int64], draws: NDArray[np.uint32]) -> int:
+    """Fisher-Yates from the end, with fewer draws than items; return how many are left to do."""
+    left = np.uint64(len(items))
+    for draw in draws:
+        product = np.uint64(draw) * left
+        low = product & np.uint64(0xFFFFFFFF)
+        if low < left and low < np.uint64(1 << 32) % left:  # The first test spares the division.
+            continue
+        other = product >> np.uint64(32)
+        left -= _ONE
+        items[left], items[other] = items[other], items[left]
+    return int(np.int64(left))

@@ -1,0 +1,1 @@
+"""SPMD programs: collectives and conveyors over the mailbox that a node provides."""
