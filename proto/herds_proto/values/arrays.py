@@ -27,7 +27,7 @@ def describe(dtype: DType) -> Any:
         return element and [element, dtype.shape]
     if dtype.names is None or dtype.fields is None:
         return dtype.str
-    fields = [(*dtype.fields[name], None)[:3] for name in dtype.names]
+    fields: list[Any] = [(*dtype.fields[name], None)[:3] for name in dtype.names]
     formats = [describe(field[0]) for field in fields]
     titles = [field[2] for field in fields]
     if None in formats or not all(title is None or type(title) is str for title in titles):
@@ -71,7 +71,9 @@ def blocks(array: Array) -> Iterator[Array]:
         return
     rows = max(rows, 1)
     for start in range(0, len(array), rows):
-        yield np.ascontiguousarray(array[start : start + rows]).reshape(-1)
+        block = array[start : start + rows]
+        # Gathering in memory order first lets a transposition happen in cache.
+        yield (block if block.flags.c_contiguous else block.copy("K")).ravel()
 
 
 def columns(array: Array) -> Iterator[Array]:

@@ -149,13 +149,14 @@ _parse_simple = functools.lru_cache(1024)(_parse)
 
 def _split_object(value: object) -> tuple[list[Part], int]:
     pickled, buffers = objects.dump(value)
-    lengths = [sum(map(len, pickled)), *[buffer.nbytes for buffer in buffers]]
     if not buffers:
-        return [b"P", *pickled], 1 + lengths[0]
+        return [b"P", *pickled], 1 + sum(map(len, pickled))
+    lengths = [sum(map(len, pickled)), *[buffer.nbytes for buffer in buffers]]
     table = struct.pack(f"<BI{len(lengths)}Q", _SECTIONS, len(lengths), *lengths)
     parts: list[Part] = [table]
     end = len(table)
-    for section, extent in zip([pickled, *([b] for b in buffers)], _extents(table), strict=True):
+    sections: list[list[Part]] = [[buffer] for buffer in buffers]
+    for section, extent in zip([pickled, *sections], _extents(table), strict=True):
         parts += [bytes(extent.start - end), *section]
         end = extent.stop
     return parts, end

@@ -3,49 +3,79 @@
 from __future__ import annotations
 
 import pickle
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from cloudpickle import dumps
+from cloudpickle import Pickler
 
 from herds_proto.values.arrays import Array
 
-# Types that the standard pickler handles as well as any: they carry none of the user's code.
-_LIBRARIES = frozenset({"builtins", "collections", "datetime", "decimal", "numpy"})
+# Everything in these is imported by name, so the standard pickler handles it as well as any.
+_LIBRARIES = frozenset(
+    {"builtins", "collections", "copyreg", "datetime", "decimal", "numpy", "pandas", "scipy"}
+)
+
+Pickled = tuple[list[bytes | Array], list[Array]]
+"""A pickle in pieces, and its out-of-band buffers."""
+
+_Arrays = dict[pickle.PickleBuffer, Array]
 
 
-class _NeedsCode(Exception):
-    """The object is more than data."""
-
-
-class _DataPickler(pickle.Pickler):
-    """Pickles builtin containers and arrays at the standard pickler's speed."""
-
-    arrays: list[Array]
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is np.ndarray and not obj.dtype.hasobject and obj.nbytes:
-            # NumPy would copy strided and datetime arrays into the pickle, and keep read-only
-            # ones read-only. An empty, writable buffer holds the place of the elements instead.
-            order = "F" if obj.flags.fnc else "C"
-            self.arrays.append(obj.T if order == "F" else obj)
-            elements = pickle.PickleBuffer(bytearray())
-            return np.ndarray, (obj.shape, obj.dtype, elements, 0, None, order)
-        named = obj if callable(obj) else type(obj)
-        if str(getattr(named, "__module__", "")).partition(".")[0] not in _LIBRARIES:
-            raise _NeedsCode
-        return NotImplemented
-
-
-def dump(value: object) -> tuple[list[bytes], list[Array]]:
-    """The pickle in pieces, and its out-of-band buffers."""
-    pieces: list[bytes] = []
-    buffers: list[Array] = []
+def dump(value: object) -> Pickled:
+    """Raises TypeError if `value` cannot be pickled."""
     try:
-        return [
-            dumps(value, buffer_callback=lambda b: buffers.append(np.frombuffer(b.raw(), np.uint8)))
-        ], buffers
+        try:
+            return _dump(value, _DataPickler)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return _dump(value, _CodePickler)
     except MemoryError:
         raise
     except Exception as error:
-        raise TypeError(f"cannot store this {type(value).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise TypeError(f"cannot store this {type(value).__name__}: {cause}") from error
+
+
+def _dump(value: object, kind: type[_DataPickler | _CodePickler]) -> Pickled:
+    pieces: list[Any] = []
+    buffers: list[pickle.PickleBuffer] = []
+    # Big bytes reach `write` as they are, without a copy.
+    pickler = kind(SimpleNamespace(write=pieces.append), 5, buffer_callback=buffers.append)
+    arrays = pickler.arrays = {}
+    pickler.dump(value)
+    return (
+        [piece if type(piece) is bytes else np.frombuffer(piece, np.uint8) for piece in pieces],
+        [arrays[b] if b in arrays else np.asarray(b.raw()) for b in buffers],
+    )
+
+
+def _reduce_array(obj: Any, arrays: _Arrays) -> tuple[Any, ...] | None:
+    """NumPy copies strided and datetime arrays into the pickle, and keeps read-only ones so.
+
+    Here an empty, writable buffer holds the place of the elements, which go into `arrays`.
+    """
+    if type(obj) is not np.ndarray or obj.dtype.hasobject or not obj.nbytes:
+        return None
+    elements = pickle.PickleBuffer(bytearray())
+    order = "F" if obj.flags.fnc else "C"
+    arrays[elements] = obj.T if order == "F" else obj
+    return np.ndarray, (obj.shape, obj.dtype, elements, 0, None, order)
+
+
+class _DataPickler(pickle.Pickler):
+    """Pickles data at the standard pickler's speed, and refuses what needs the user's code."""
+
+    arrays: _Arrays
+
+    def reducer_override(self, obj: Any) -> Any:
+        named = obj if isinstance(obj, type | FunctionType) else type(obj)
+        if str(named.__module__).partition(".")[0] not in _LIBRARIES:
+            raise pickle.PicklingError
+        return _reduce_array(obj, self.arrays) or NotImplemented
+
+
+class _CodePickler(Pickler):  # type: ignore[misc]
+    arrays: _Arrays
+
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce_array(obj, self.arrays) or super().reducer_override(obj)

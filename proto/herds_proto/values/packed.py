@@ -15,7 +15,7 @@ class Packed:
     def __init__(self, data: bytes) -> None:
         self._source: bytes | Callable[[], bytes] = data
         self.nbytes = len(data)
-        self.used = False  # Set by each read, cleared by whoever looks for cold values.
+        self.used = True  # Set by each read, cleared by whoever looks for cold values.
 
     def read(self) -> bytes:
         self.used = True

@@ -7,7 +7,6 @@ unlinked. A client's files have no name, so nothing outlives the client.
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 import resource
@@ -18,21 +17,19 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
 
-from herds_proto.errors import OutOfSpace
+from herds_proto.values.disk import Draft, link, opened, private_view, space_checked
 from herds_proto.values.layout import VALUE_BYTES_MAX, Blob
-from herds_proto.values.mapping import private_view
 from herds_proto.values.packed import HOOK_BYTES_MIN, Packed, PackedHook
 
 LEASE_SECONDS = 600.0
 
 _DIGEST = re.compile("[0-9a-f]{32}")
 _FILE_MODE = 0o444  # Either end of a hard link can read it; the directory keeps others out.
-_OVERLAP_BYTES_MIN = 4 << 20
 
 
 class Large:
@@ -73,7 +70,7 @@ class Large:
             return np.array(held).data
         if self.store.directory is None:
             raise FileNotFoundError(f"{self} has not been received")
-        with _opened(self.store.directory / self.digest) as fd:
+        with opened(self.store.directory / self.digest) as fd:
             return private_view(fd, self.nbytes)
 
     def view(self) -> memoryview:
@@ -94,7 +91,7 @@ class Large:
         """Make a node's file survive a power cut."""
         if (directory := self.store.directory) is not None:
             for path in (directory / self.digest, directory):
-                with _space_checked(self.nbytes), _opened(path) as fd:
+                with space_checked(self.nbytes), opened(path) as fd:
                     os.fsync(fd)
 
     def __eq__(self, other: object) -> bool:
@@ -127,7 +124,8 @@ class FileStore:
         self._leases: dict[str, tuple[Large, int, float]] = {}
         self._drafts: set[str] = set()
         if self.directory is not None:
-            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self.directory.chmod(0o700)
             with contextlib.suppress(OSError):  # On a full disk we still start, and send chunks.
                 (self.directory / self.token).touch()
 
@@ -172,20 +170,44 @@ class FileStore:
             self._leases[large.digest] = large, claims + 1, time.monotonic() + LEASE_SECONDS
 
     def write(self, pieces: Iterable[Blob], nbytes: int) -> Large:
-        with contextlib.closing(Draft(self, nbytes)) as draft:
+        with self.draft(nbytes) as draft:
             for piece in pieces:
                 draft.append(piece)
-            return draft.publish()
+            return self.publish(draft)
+
+    @contextlib.contextmanager
+    def draft(self, nbytes: int) -> Iterator[Draft]:
+        """A new file, which is gone on exit unless it was published."""
+        with contextlib.ExitStack() as cleanup, space_checked(nbytes):
+            if self.directory is None:
+                path, fd = None, self._create_anonymous()
+            else:
+                path = cleanup.enter_context(self.draft_path())
+                fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
+            cleanup.callback(os.close, fd)
+            yield Draft(fd, path, nbytes)
+
+    def publish(self, draft: Draft, expected: Large | None = None) -> Large:
+        """Raises ValueError if the draft is incomplete, or its bytes are not those `expected`."""
+        digest = draft.digest()
+        if expected is not None and digest != expected.digest:
+            raise ValueError(f"the bytes of {expected} fail their checksum")
+        large = self.intern(digest, draft.nbytes)
+        if draft.path is None:
+            self._hold(large, draft.fd)
+        else:
+            self._install(large, draft.path)
+        return large
 
     def adopt(self, large: Large, source: Path) -> None:
         """Make `large` present by sharing the file `source`, whose content is taken on trust."""
         if source.stat().st_size != large.nbytes:
-            raise OSError(f"{source} is not the size of {large}")
+            raise FileNotFoundError(f"{source} is not the size of {large}")
         if self.directory is None:
-            with _opened(source) as fd:
+            with opened(source) as fd:
                 self._hold(large, fd)
         else:
-            with self.draft_path() as path:
+            with self.draft_path() as path, space_checked(large.nbytes):
                 link(source, path)
                 self._install(large, path)
 
@@ -233,21 +255,22 @@ class FileStore:
         assert self.directory is not None
         path = self.directory / name
         # While the file is open, unlinking is quick: its pages are freed outside the lock.
-        with contextlib.suppress(FileNotFoundError), _opened(path), self._lock:
+        with contextlib.suppress(FileNotFoundError), opened(path), self._lock:
             if not any(name in s for s in (self._live, self._dead, self._drafts, [self.token])):
                 path.unlink()
 
     def _note_deaths(self) -> None:
         while self._deaths:
             reference = self._deaths.popleft()
-            if self._live.get(reference.key) is reference:
-                del self._live[reference.key]
+            digest = reference.key
+            if self._live.get(digest) is reference:
+                del self._live[digest]
                 if self.directory is not None:
-                    self._dead.add(reference.key)
+                    self._dead.add(digest)
 
     def _install(self, large: Large, draft: Path) -> None:
         assert self.directory is not None
-        with self._lock:
+        with self._lock, space_checked(large.nbytes):
             if not large.present:  # A file that is already there may have been synced: keep it.
                 draft.rename(self.directory / large.digest)
 
@@ -264,106 +287,12 @@ class FileStore:
         return os.memfd_create("herds-value")
 
 
-class Draft:
-    """A file being written, which `publish` turns into a `Large`. Always `close` it."""
-
-    def __init__(self, store: FileStore, nbytes: int) -> None:
-        self._store = store
-        self._nbytes = nbytes
-        self._written = 0
-        self._hash = xxhash.xxh3_128()
-        self._path: Path | None = None
-        with contextlib.ExitStack() as cleanup, _space_checked(nbytes):
-            if store.directory is None:
-                self._fd = store._create_anonymous()
-            else:
-                self._path = cleanup.enter_context(store.draft_path())
-                self._fd = os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
-            cleanup.callback(os.close, self._fd)
-            if store.directory or store._near:
-                _reserve(self._fd, nbytes)
-            self.close = cleanup.pop_all().close
-
-    def append(self, piece: Blob) -> None:
-        self._written += len(piece)
-        if self._written > self._nbytes:
-            raise ValueError(f"more bytes arrived than the {self._nbytes} announced")
-        if len(piece) < _OVERLAP_BYTES_MIN:
-            self._hash.update(piece)
-            self._write(piece)
-            return
-        hasher = threading.Thread(target=self._hash.update, args=(piece,), name="herds-hash")
-        hasher.start()
-        try:
-            self._write(piece)
-        finally:
-            hasher.join()
-
-    def publish(self, expected: Large | None = None) -> Large:
-        """Raises ValueError if the bytes are incomplete, or are not those of `expected`."""
-        digest = self._hash.hexdigest()
-        if self._written != self._nbytes:
-            raise ValueError(f"only {self._written} of {self._nbytes} bytes arrived")
-        if expected is not None and digest != expected.digest:
-            raise ValueError(f"the bytes of {expected} fail their checksum")
-        large = self._store.intern(digest, self._nbytes)
-        with _space_checked(self._nbytes):
-            if self._path is None:
-                self._store._hold(large, self._fd)
-            else:
-                self._store._install(large, self._path)
-        return large
-
-    def _write(self, piece: Blob) -> None:
-        rest = memoryview(piece)
-        with _space_checked(self._nbytes):
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
-
-
-def link(source: Path, target: Path) -> None:
-    """Hard-link `source`, which may be a `/proc/self/fd` name for an anonymous file."""
-    # Only with a directory descriptor does Python use `linkat`, which follows such a name.
-    with _opened(target.parent) as directory:
-        os.link(source, target.name, dst_dir_fd=directory)
-
-
 class _Descriptor:
     """Keeps an anonymous file open."""
 
-    held: weakref.WeakSet[_Descriptor] = weakref.WeakSet()
+    held: ClassVar[weakref.WeakSet[_Descriptor]] = weakref.WeakSet()
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.held.add(self)
         weakref.finalize(self, os.close, fd).atexit = False
-
-
-def _reserve(fd: int, nbytes: int) -> None:
-    # A failing fallocate fills the disk first, which would fail the journal's writes meanwhile.
-    disk = os.fstatvfs(fd)
-    if disk.f_blocks and nbytes > disk.f_bfree * disk.f_frsize:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    os.posix_fallocate(fd, 0, nbytes)
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextlib.contextmanager
-def _space_checked(nbytes: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OutOfSpace(
-            f"no room for a value of {nbytes:,} bytes ({error.strerror}); "
-            "delete keys or free some disk space"
-        ) from error

@@ -1,0 +1,180 @@
+"""Sending and receiving large values: by hard link on one host, otherwise in checked chunks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+import xxhash
+
+from herds_proto.errors import OutOfSpace
+from herds_proto.v1 import files_pb2 as pb
+from herds_proto.v1.files_pb2_grpc import FilesStub
+from herds_proto.values import FileStore, Large
+from herds_proto.values.disk import link
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 1 << 20
+_TRANSFERS_MAX = 8  # At once, per node: each takes a thread and a few chunks of memory.
+
+
+class RemoteFiles:
+    """One node's file store, as seen from a process whose own store is `local`.
+
+    With `share_host`, files are shared through the node's directory if it is visible from here.
+    A failed call raises `grpc.aio.AioRpcError` and can simply be repeated.
+    """
+
+    def __init__(
+        self, channel: grpc.aio.Channel, local: FileStore, *, share_host: bool = False
+    ) -> None:
+        self._stub = FilesStub(channel)
+        self._local = local
+        self._share_host = share_host
+        self._directory: Path | None = None
+        self._staging: FileStore | None = None
+        self._transfers = asyncio.Semaphore(_TRANSFERS_MAX)
+
+    async def staging(self) -> FileStore:
+        """The store in which to freeze values for this node, so that sending copies least."""
+        if self._staging is None:
+            directory = None if self._local.directory else await self._shared_directory()
+            if directory is not None and await asyncio.to_thread(os.access, directory, os.W_OK):
+                self._staging = FileStore(None, near=directory)
+            else:
+                self._staging = self._local
+        return self._staging
+
+    async def send(self, large: Large) -> None:
+        """Return once the node has `large`. Call it once for each message that mentions it.
+
+        Raises OutOfSpace if the node's disk is full, FileNotFoundError if our own copy is gone.
+        """
+        async with self._transfers:
+            call = self._stub.Upload()
+            try:
+                reply = await self._upload(call, large)
+                await call.code()
+            finally:
+                call.cancel()
+        if not reply.stored:
+            raise OutOfSpace(reply.out_of_space)
+
+    async def receive(self, large: Large) -> None:
+        """Make `large` present. Raises FileNotFoundError if the node no longer has it."""
+        if await asyncio.to_thread(lambda: large.present):
+            return None
+        if directory := await self._shared_directory():
+            with contextlib.suppress(OSError):  # Another file system, say: the stream will tell.
+                return await asyncio.to_thread(large.store.adopt, large, directory / large.digest)
+        async with self._transfers:
+            call = self._stub.Download(pb.DownloadRequest(file=_name(large)))
+            try:
+                await write_chunks(large, (reply.chunk async for reply in call))
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.NOT_FOUND:
+                    raise FileNotFoundError(error.details()) from None
+                raise
+            finally:
+                call.cancel()
+
+    async def _upload(self, call: Any, large: Large) -> pb.UploadResponse:
+        # Writing to a call that has failed raises InvalidStateError; the next read says why.
+        with contextlib.suppress(asyncio.InvalidStateError):
+            await call.write(pb.UploadRequest(file=_name(large)))
+        reply: pb.UploadResponse = await call.read()
+        if reply.stored:
+            return reply
+        verdict: asyncio.Future[pb.UploadResponse] = asyncio.ensure_future(call.read())
+        try:
+            with contextlib.suppress(asyncio.InvalidStateError):
+                if not await self._link(large, reply.wanted):
+                    async for chunk in read_chunks(large):
+                        if verdict.done():
+                            break
+                        await call.write(pb.UploadRequest(chunk=chunk))
+                await call.done_writing()
+            return await verdict
+        finally:
+            verdict.cancel()
+            await asyncio.gather(verdict, return_exceptions=True)
+
+    async def _link(self, large: Large, name: str) -> bool:
+        directory = await self._shared_directory()
+        if directory is None or (source := large.path) is None:
+            return False
+        try:
+            await asyncio.to_thread(link, source, directory / Path(name).name)
+        except OSError:  # Another file system, or a file that has lost its last name.
+            return False
+        return True
+
+    async def _shared_directory(self) -> Path | None:
+        if self._share_host and self._directory is None:
+            place = await self._stub.Locate(pb.LocateRequest())
+            directory = Path(os.fsdecode(place.directory))
+            if await asyncio.to_thread(os.path.isfile, directory / place.token):
+                self._directory = directory
+            else:
+                self._share_host = False
+        return self._directory
+
+
+class DiskWork:
+    """Runs one transfer's blocking calls in order, off the event loop.
+
+    `cleanup` runs after the last of them, even if the task is cancelled in the middle of one:
+    a file is never closed under a write.
+    """
+
+    def __init__(self) -> None:
+        self.cleanup = contextlib.ExitStack()
+        self._thread = ThreadPoolExecutor(1, "herds-disk")
+
+    async def run(self, call: Callable[..., T], *args: object) -> T:
+        return await asyncio.wrap_future(self._thread.submit(call, *args))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        closed = asyncio.wrap_future(self._thread.submit(self.cleanup.close))
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(closed)
+
+
+async def read_chunks(large: Large) -> AsyncIterator[bytes]:
+    """The bytes of `large`. Raises FileNotFoundError if it is missing or proves to be damaged."""
+    view = await asyncio.to_thread(large.view)
+    checksum = xxhash.xxh3_128()
+
+    def read(start: int) -> bytes:
+        chunk = bytes(view[start : start + CHUNK_BYTES])
+        checksum.update(chunk)
+        return chunk
+
+    for start in range(0, large.nbytes, CHUNK_BYTES):
+        yield await asyncio.to_thread(read, start)
+    if checksum.hexdigest() != large.digest:
+        await asyncio.to_thread(large.verify)
+        raise FileNotFoundError(f"the file of {large} was damaged")
+
+
+async def write_chunks(large: Large, chunks: AsyncIterable[bytes]) -> None:
+    """Make `large` present from its bytes. Raises ValueError if they are the wrong ones."""
+    async with DiskWork() as disk:
+        draft = await disk.run(disk.cleanup.enter_context, large.store.draft(large.nbytes))
+        async for chunk in chunks:
+            await disk.run(draft.append, chunk)
+        await disk.run(large.store.publish, draft, large)
+
+
+def _name(large: Large) -> pb.FileName:
+    return pb.FileName(digest=large.digest, nbytes=large.nbytes)
