@@ -87,12 +87,15 @@ def _fields(content: bytes) -> dict[str, yaml.Node]:
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
-    mark = error.problem_mark
+    # The scanner notices a bad key only on the line after it.
+    scanning = isinstance(error, yaml.scanner.ScannerError)
+    mark = (scanning and error.context_mark) or error.problem_mark
     assert mark is not None
+    line = (mark.get_snippet(indent=0, max_length=1000) or "").partition("\n")[0]
+    if bare := _UNQUOTED_IPV6.search(line):
+        return f'line {mark.line + 1}: an IPv6 address needs quotes: "{bare[0]}"'
     cause = ", ".join(filter(None, (error.context, error.problem)))
-    if bare := _UNQUOTED_IPV6.search(mark.get_snippet(max_length=1000) or ""):
-        cause = f'an IPv6 address needs quotes: "{bare[0]}"'
-    return f"line {mark.line + 1}: not valid YAML: {cause}"
+    return f"line {mark.line + 1}: not valid YAML in {line!a}: {cause}"
 
 
 def _scalar(node: yaml.Node, what: str) -> str:
