@@ -1,0 +1,101 @@
+"""From a payload back to a callable."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+from herds_proto.code.model import PYTHON_VERSION, Holes, Template
+from herds_proto.errors import VersionMismatch
+from herds_proto.pickling.lineage import exact_versions
+
+Function = Callable[..., Any]
+Binder = Callable[[Sequence[Any]], Function]
+
+
+class Loaded:
+    """Code that is ready to run. Ask it for a callable anew for each run."""
+
+    __slots__ = ("bind",)
+
+    def __init__(self, bind: Binder) -> None:
+        self.bind = bind
+
+    @property
+    def function(self) -> Function:
+        """The callable, for code without captures."""
+        return self.bind(())
+
+
+def load(payload: bytes) -> Loaded:
+    """Rebuild captured code. A package that is not installed here raises ModuleNotFoundError."""
+    version = bytes(payload[: len(PYTHON_VERSION)])
+    if version != PYTHON_VERSION:
+        theirs, ours = (".".join(map(str, v)) for v in (version, PYTHON_VERSION))
+        raise VersionMismatch(
+            f"code captured under Python {theirs} cannot run under Python {ours}; "
+            "use the same minor version on clients and nodes"
+        )
+    template = _unpickle(payload)
+    if not template.stateful:
+        return Loaded(binder(template.function, template.holes))
+
+    def bind_private_copy(captures: Sequence[Any]) -> Function:
+        # Naming the first copy keeps its classes and compiled code alive for the others.
+        return binder(_unpickle(payload).function, template.holes)(captures)
+
+    return Loaded(bind_private_copy)
+
+
+def _unpickle(payload: bytes) -> Template:
+    with exact_versions():
+        template: Template = pickle.loads(memoryview(payload)[len(PYTHON_VERSION) :])
+    return template
+
+
+def binder(fn: Any, holes: Holes) -> Binder:
+    """Give a function that makes copies of `fn` with captures in the holes."""
+    if not any(holes):
+        return lambda captures: fn
+    shape = len(fn.__closure__ or ()), len(fn.__defaults__ or ()), tuple(fn.__kwdefaults__ or ())
+    return _binder_factory(holes, *shape, bool(vars(fn)))(fn)
+
+
+@functools.lru_cache(maxsize=1024)
+def _binder_factory(
+    holes: Holes, ncells: int, ndefaults: int, keywords: tuple[str, ...], has_attributes: bool
+) -> Callable[[Any], Binder]:
+    """Write out the binding for one shape of function: loops would take three times as long."""
+    captures = "".join(
+        [
+            *(f"c{at}, " for at in holes.cells),
+            *(f"d{at}, " for at in holes.defaults),
+            *(f"k{keywords.index(name)}, " for name in holes.kwdefaults),
+        ]
+    )
+    cells = "".join(
+        f"Cell(c{at}), " if at in holes.cells else f"cells[{at}], " for at in range(ncells)
+    )
+    defaults = "".join(
+        f"d{at}, " if at in holes.defaults else f"defaults[{at}], " for at in range(ndefaults)
+    )
+    kwdefaults = "".join(f"{name!r}: k{keywords.index(name)}, " for name in holes.kwdefaults)
+    source = f"""
+def factory(fn):
+    code, namespace, name = fn.__code__, fn.__globals__, fn.__name__
+    cells, defaults, kwdefaults = fn.__closure__, fn.__defaults__, fn.__kwdefaults__
+    def bind(captures):
+        {captures} = captures
+        bound = Function(code, namespace, name, ({defaults or None}), ({cells}))
+        {f"bound.__kwdefaults__ = {{**kwdefaults, {kwdefaults}}}" if keywords else ""}
+        {"bound.__dict__.update(fn.__dict__)" if has_attributes else ""}
+        return bound
+    return bind
+"""
+    scope: dict[str, Any] = {"Cell": CellType, "Function": FunctionType}
+    exec(source, scope)
+    factory: Callable[[Any], Binder] = scope["factory"]
+    return factory
