@@ -96,9 +96,10 @@ def test_the_statistics_catch_biased_permutations(monkeypatch):
 
 @pytest.mark.parametrize("bound", [1, 2, 3, 7, 672])
 def test_every_pe_is_chosen_by_equally_many_draws(bound):
-    out = np.empty(1 << 16, np.uint16)
-    count = darts.choose(np.arange(1 << 16, dtype=np.uint16), bound, out)
-    assert np.bincount(out[:count]).tolist() == [(1 << 16) // bound] * bound
+    share = (1 << 16) // bound
+    rows, fill = np.empty((bound, share + 2), np.uint32), np.zeros(bound, np.uint64)
+    assert darts.throw(np.arange(1 << 16, dtype=np.uint16), 0, rows, fill) == share * bound
+    assert fill.tolist() == [share] * bound
 
 
 def test_the_shuffle_rejects_the_draw_that_would_bias_it():

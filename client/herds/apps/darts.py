@@ -17,15 +17,26 @@ _ONE = np.uint64(1)
 
 
 @njit(cache=True, nogil=True)
-def choose(draws: NDArray[np.uint16], bound: int, out: NDArray[Any]) -> int:
-    """Turn draws into uniform integers below `bound`; return how many there are."""
-    threshold = (1 << 16) % bound
-    count = 0
+def throw(draws: NDArray[np.uint16], first: int, rows: NDArray[Any], fill: NDArray[Any]) -> int:
+    """Append `first`, `first + 1`, ... each to a uniformly random row; return the next number.
+
+    Stops when the draws are used up or a row is full.
+    """
+    bound, capacity = np.uint64(rows.shape[0]), np.uint64(rows.shape[1])
+    threshold = np.uint64(1 << 16) % bound
+    dart = first
     for draw in draws:
-        product = np.int64(draw) * bound
-        out[np.uint64(count)] = product >> 16
-        count += int((product & 0xFFFF) >= threshold)
-    return count
+        product = np.uint64(draw) * bound
+        if product & np.uint64(0xFFFF) < threshold:
+            continue
+        row = product >> np.uint64(16)
+        at = fill[row]
+        rows[row, at] = dart
+        fill[row] = at + _ONE
+        dart += 1
+        if at + _ONE == capacity:
+            break
+    return dart
 
 
 @njit(cache=True, nogil=True)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from herds import Cluster
     from herds.program.context import ProgramContext
 
-_CHUNK_DARTS = 1 << 18
+_BATCH_DARTS = 1 << 17
+_ROUND_DARTS = 1 << 20  # One batch for every PE.
 _BUCKET_DARTS = 1 << 15
 _BUCKETS_MAX = 256  # A dart's bucket is one random byte.
 
@@ -53,14 +54,15 @@ def _throw(ctx: ProgramContext, n: int, bits: np.random.BitGenerator) -> list[ND
 
     start, end = n * ctx.pe // ctx.npes, n * (ctx.pe + 1) // ctx.npes
     narrow = np.uint32 if n <= 1 << 32 else np.int64
-    pes = np.empty(_CHUNK_DARTS, np.min_scalar_type(ctx.npes - 1))
+    by_pe = np.empty((ctx.npes, min(_BATCH_DARTS, _ROUND_DARTS // ctx.npes)), narrow)
     landed: list[NDArray[Any]] = []
     with ctx.conveyor(landed.append) as conveyor:
         while start < end:
-            draws = _random(bits, min(_CHUNK_DARTS, end - start), np.uint16)
-            count = darts.choose(draws, ctx.npes, pes)
-            conveyor.push(pes[:count], np.arange(start, start + count, dtype=narrow))
-            start += count
+            draws = _random(bits, min(by_pe.size, end - start), np.uint16)
+            fill = np.zeros(ctx.npes, np.uint64)
+            start = darts.throw(draws, start, by_pe, fill)
+            for pe, count in enumerate(fill.tolist()):
+                conveyor.push(pe, by_pe[pe, :count])
     # Each sender throws its own ascending range, so this undoes the order of arrival.
     return sorted(landed, key=lambda batch: int(batch[0]))
 

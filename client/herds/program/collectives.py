@@ -49,6 +49,7 @@ def allreduce(traffic: Traffic, call: str, x: Any, combine: Callable[[Any, Any],
     if npes <= 2 or type(x) is not np.ndarray or x.size * npes <= _GATHERED_ITEMS_MAX:
         return functools.reduce(combine, allgather(traffic, call, x))
     # Each rank folds one slice. The barrier checks the call before the pattern departs from it.
+    call = f"{call} in slices"
     barrier(traffic, call)
     slices = np.array_split(x.reshape(-1), npes)
     for rank, piece in enumerate(slices):
