@@ -1,0 +1,60 @@
+"""What is measured, and how far ahead of its peers HERDS has to be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+NPES = 2
+SYSTEMS = {"herds": "HERDS", "ray": "Ray", "dask": "Dask", "mpi": "mpi4py"}
+
+
+@dataclass(frozen=True)
+class Unit:
+    label: str
+    per_base: float  # Samples are kept in base units: per second, seconds or bytes.
+    more_is_better: bool
+
+
+RATE = Unit("/s", 1, True)
+BANDWIDTH = Unit(" GB/s", 1e-9, True)
+SECONDS = Unit(" s", 1, False)
+MICROSECONDS = Unit(" µs", 1e6, False)
+MEMORY = Unit(" MiB", 2**-20, False)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    unit: Unit
+    rivals: tuple[str, ...]  # The ratio is to the best of these.
+    must_reach: float
+    goal: float
+    # Where peers have no such notion, the row that shows how their users get the same work done.
+    peer_row: str | None = None
+
+    def name_for(self, system: str) -> str:
+        return self.name if system == "herds" else self.peer_row or self.name
+
+
+RAY, DASK, MPI = ("ray",), ("dask",), ("mpi",)
+
+ROWS = (
+    Row("independent", "independent x + 1, registered", RATE, RAY, 50, 100),
+    Row("plain-def", "the same, a plain def", RATE, RAY, 25, 50, "independent"),
+    Row("closures", "the same, a closure per call", RATE, RAY, 25, 50, "independent"),
+    Row("chain", "chain on one PE", RATE, RAY, 100, 200),
+    Row("hops", "chain across PEs", RATE, RAY, 3, 6, "chain"),
+    Row("tree", "binary tree reduction", RATE, RAY, 25, 50),
+    Row("latency", "declare one, fetch it", MICROSECONDS, RAY, 3, 5),
+    Row("puts", "small puts, then flush", RATE, RAY, 50, 100),
+    Row("darts", "one remote transform per dart", RATE, RAY, 100, 300),
+    Row("map", "Python function over 1M keys", RATE, RAY, 1000, 2000, "independent"),
+    Row("large-in", "256 MiB put, read by a kernel", BANDWIDTH, RAY + DASK, 1, 2),
+    Row("large-out", "256 MiB made, then fetched", BANDWIDTH, RAY + DASK, 1, 2),
+    Row("start-up", "import to first result", SECONDS, DASK, 2, 3),
+    Row("idle-memory", "PSS of the child processes", MEMORY, DASK, 1, 2),
+    Row("scatter_add", "10M updates, 1M slots per PE", SECONDS, MPI, 2.5, 3.2),
+    Row("gather", "10M reads, 1M slots per PE", SECONDS, MPI, 1.5, 2),
+    Row("randperm", "10M per PE", SECONDS, MPI, 2, 3),
+)
