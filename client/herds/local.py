@@ -107,6 +107,9 @@ class LocalNodes:
             return ()
         return tuple(int(self._report(rank, "pid").read_text()) for rank in range(self._npes))
 
+    def listening(self) -> bool:
+        return all(self._socket(rank).exists() for rank in range(self._npes))
+
     def check_started(self) -> None:
         """Raise ConfigError if any process has ended, which none should while starting."""
         for rank in range(self._npes):

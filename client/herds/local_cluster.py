@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import time
 
 from herds.cluster import Cluster
 from herds.local import LocalNodes
 from herds_proto.errors import Timeout
 from herds_proto.peers import Peers
 
+_SOCKET_CHECK_SECONDS = 0.003
 _START_CHECK_SECONDS = 0.1
 
 
@@ -42,7 +44,11 @@ class LocalCluster(Cluster):
             self._local_nodes.stop()
 
     def _wait_for_nodes(self) -> None:
-        # No deadline: a node that is alive may be replaying a long journal.
+        # No deadline: a node that is alive may be replaying a long journal. Sockets first, because
+        # after one refused connection gRPC waits 100 ms.
+        while not self._local_nodes.listening():
+            self._local_nodes.check_started()
+            time.sleep(_SOCKET_CHECK_SECONDS)
         while True:
             self._local_nodes.check_started()
             with contextlib.suppress(Timeout):

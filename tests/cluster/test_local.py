@@ -112,6 +112,14 @@ def test_a_data_dir_is_reopened_but_not_shared_or_resized(tmp_path):
         assert cluster.fetch(KEY) == "kept"
 
 
+def test_a_frozen_node_with_data_is_ended_at_close(tmp_path):
+    with herds.local(1, data_dir=tmp_path) as cluster:
+        footprint = Footprint(cluster.peers_file, cluster.pids)
+        footprint.nodes[0].suspend()
+    assert footprint.is_gone()
+    assert (tmp_path / "rank-0").is_dir()
+
+
 def test_a_failed_start_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (obstacle := tmp_path / "file").touch()
