@@ -6,8 +6,9 @@ import contextlib
 import pickle
 import traceback
 
-import cloudpickle
 from msgspec import Struct
+
+from herds_proto.pickling import dumps
 
 _TEXT_CHARS_MAX = 1 << 16
 _CAUSE_BYTES_MAX = 1 << 20
@@ -95,7 +96,7 @@ class Fault(Struct, array_like=True, frozen=True):
         message = f"{where} raised {_printable(summary)}\n\nRemote {_printable(trace)}"
         cause = b""
         with contextlib.suppress(Exception):  # The text above stands in for what won't pickle.
-            cause = cloudpickle.dumps(error)
+            cause = dumps(error)
         return cls(kind.__name__, message, cause if len(cause) <= _CAUSE_BYTES_MAX else b"")
 
     def error(self) -> HerdsError:

@@ -123,7 +123,7 @@ def _fill_dispatcher(dispatcher: Any, state: tuple[Any, ...]) -> None:
     if fixed_signatures:
         from numba.core.typeinfer import register_dispatcher
 
-        with register_dispatcher(dispatcher):  # type: ignore[no-untyped-call]
+        with register_dispatcher(dispatcher):
             for *parameters, result in fixed_signatures:
                 dispatcher.compile(result(*parameters))
         dispatcher.disable_compile()

@@ -2,6 +2,7 @@
 
 A function travels with the globals that it reads, and a module with the attributes that are read
 from it. Each pickle rebuilds modules of its own, outside `sys.modules`, so versions can coexist.
+Annotations stay behind, so that a node needs no package that only they mention.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ class Parts(NamedTuple):
     """All that a function's code depends on."""
 
     globals: dict[str, Any]  # Empty if they are an installed module's.
-    imports: dict[str, Any]  # The user's modules that its body imports, by `import_key`.
+    imports: dict[
+        str, Any
+    ]  # The user's modules that its body imports, by `import_key` and a number.
     cells: tuple[Any, ...]
     defaults: tuple[Any, ...] | None
     kwdefaults: dict[str, Any] | None
@@ -46,7 +49,8 @@ class Parts(NamedTuple):
 
 def parts_of(fn: FunctionType) -> Parts:
     reads, namespace = reads_of(fn.__code__), fn.__globals__
-    variables, imports = {}, {}
+    variables: dict[str, Any] = {}
+    imports: dict[str, Any] = {}
     if not is_installed_namespace(namespace):
         for name in reads.globals:
             variables[name] = _narrow(namespace.get(name, Absent), reads.uses[name])

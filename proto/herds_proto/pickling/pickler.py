@@ -72,9 +72,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_module(self, module: ModuleType) -> Reduction:
         if not is_users_module(module):
             return functions.reduce_namespace(vars(module))
-        args = self._module(vars(module)), {}
-        state = functions.module_attributes(module)
-        return functions.fill_module, args, state, None, None, functions.fill_module
+        # It is filled in a second step, because its attributes may refer to it.
+        empty, attributes = self._module(vars(module)), functions.module_attributes(module)
+        return functions.fill_module, (empty, {}), attributes, None, None, functions.fill_module
 
     def _module(self, namespace: dict[str, Any]) -> _StandIn:
         if id(namespace) not in self._stand_ins:

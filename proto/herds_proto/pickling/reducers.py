@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copyreg
 import dataclasses
 import functools
+import os
 import typing
 import weakref
 from collections.abc import Callable
@@ -67,7 +67,6 @@ def _reduce_type_variable(variable: Any) -> Reduction:
     return _call, (type(variable), names, options)
 
 
-# Later entries yield to earlier ones.
 DISPATCH_TABLE = collections.ChainMap[type, Callable[[Any], Any]](
     {
         LruWrapper: _reduce_lru_wrapper,
@@ -78,7 +77,11 @@ DISPATCH_TABLE = collections.ChainMap[type, Callable[[Any], Any]](
         weakref.WeakKeyDictionary: lambda weak: (type(weak), (dict(weak),)),
         weakref.WeakValueDictionary: lambda weak: (type(weak), (dict(weak),)),
         type(dataclasses.MISSING): lambda _: (import_named, ("dataclasses", "MISSING")),
-        **cloudpickle.Pickler.dispatch_table.maps[0],
+        # The node's own, as with `import os`: the client's may hold secrets.
+        type(os.environ): lambda env: (
+            import_named,
+            ("os", "environ" if env is os.environ else "environb"),
+        ),
     },
-    copyreg.dispatch_table,  # type: ignore[attr-defined]
+    *cloudpickle.Pickler.dispatch_table.maps,
 )

@@ -22,6 +22,7 @@ import functools
 import pathlib
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -49,7 +50,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     functools.cached_property: ("func",),
 }
-_SET_ONCE = {"__dataclass_fields__", "__dataclass_params__", "_field_defaults"}
+_SET_ONCE = {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "_field_defaults"}
 _ITEMS_CHECKED_MAX = 16
 
 
@@ -90,9 +91,10 @@ class Watch:
         """Check that the expression `at` still gives what `obj` is now."""
         kind = type(obj)
         if kind is View:
-            self._require_same(obj.module, at)
+            at = self.variable(at)
+            self._require_same_weakly(obj.module, at)
             with self._globals():
-                self._visit_names(obj.attributes, self.constant(vars(obj.module)))
+                self._visit_names(obj.attributes, f"{at}.__dict__")
         elif kind in (int, str):
             at, was = self.variable(at), self.constant(obj)
             self.require(f"{at} is {was} or type({at}) is {kind.__name__} and {at} == {was}")
@@ -134,11 +136,11 @@ class Watch:
     def _visit_structure(self, obj: Any, at: str) -> None:
         kind = type(obj)
         if isinstance(obj, ModuleType | type | enum.Enum) or classes.has_blueprint(obj):
-            self._require_same(obj, at)
+            self._require_same_weakly(obj, at)
             with self._globals():
                 self._visit_definition(obj, at)
             return
-        self._require_same(kind, f"type({at})")
+        self._require_same_weakly(kind, f"type({at})")
         if kind is FunctionType:
             self.cells.update(map(id, obj.__closure__ or ()))
             if reads_of(obj.__code__).rebinds_cells:
@@ -150,7 +152,7 @@ class Watch:
             for name in _WRAPPERS[kind]:
                 self.visit(getattr(obj, name), f"{at}.{name}")
         elif kind is LruWrapper:
-            self._require_same(obj, at)
+            self._require_same_weakly(obj, at)
             self.visit(obj.__wrapped__, f"{at}.__wrapped__")
         elif kind is functools.partial:
             self.visit(obj.func, f"{at}.func")
@@ -168,7 +170,7 @@ class Watch:
     def _visit_definition(self, obj: Any, at: str) -> None:
         if isinstance(obj, ModuleType):
             self.require(f"len({at}.__dict__) == {len(vars(obj))}")
-            self._visit_names(functions.module_attributes(obj), self.constant(vars(obj)))
+            self._visit_names(functions.module_attributes(obj), f"{at}.__dict__")
         elif isinstance(obj, enum.Enum):
             self.visit(type(obj), f"type({at})")
         elif isinstance(obj, type):
@@ -179,8 +181,8 @@ class Watch:
             for name, value in classes.class_attributes(obj).items():
                 check = self._require_same if name in _SET_ONCE else self.visit
                 check(value, f"{found}[{name!r}]")
-            for member in classes.enum_members(obj).values():
-                held = self.constant(vars(member))
+            for name, member in classes.enum_members(obj).items():
+                held = f"{at}[{name!r}].__dict__"
                 self._visit_names(
                     {"_value_": member._value_} | classes.member_attributes(member), held
                 )
@@ -231,6 +233,10 @@ class Watch:
 
     def _require_same(self, obj: object, at: str) -> None:
         self.require(f"{at} is {self.constant(obj)}")
+
+    def _require_same_weakly(self, obj: object, at: str) -> None:
+        """For what may hold a lot. If it dies, None passes here but fails the next check."""
+        self.require(f"{at} is {self.constant(weakref.ref(obj))}()")
 
     @contextmanager
     def _globals(self) -> Iterator[None]:
