@@ -100,6 +100,17 @@ def test_library_objects_and_closures_come_back():
     assert thaw(freeze([lambda: masked[0]], FILES))[0]() == 1
 
 
+def test_a_value_carries_the_class_from_the_users_own_module(tmp_path):
+    (tmp_path / "shapes.py").write_text("class Square:\n    def area(self): return 4\n")
+    prelude = "import sys; from herds_proto.values import *; "
+    write = (
+        "from shapes import *; sys.stdout.buffer.write(freeze(Square(), FileStore(None)).read())"
+    )
+    read = "print(thaw(Packed(sys.stdin.buffer.read())).area())"
+    data = subprocess.check_output([sys.executable, "-c", prelude + write], cwd=tmp_path)
+    assert subprocess.check_output([sys.executable, "-c", prelude + read], input=data) == b"4\n"
+
+
 @pytest.mark.parametrize("n", [4, 50_000, 500_000])
 @pytest.mark.parametrize("boxed", [False, True])
 @pytest.mark.parametrize("on_node", [False, True])

@@ -16,9 +16,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from cloudpickle import dumps
 from xxhash import xxh3_128, xxh3_128_digest
 
+from herds_proto.pickling import dumps
 from herds_proto.values import arrays
 from herds_proto.values.arrays import Array
 from herds_proto.values.stored import FROZEN, thaw

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from cloudpickle import Pickler
 
+from herds_proto.pickling.pickler import Pickler
 from herds_proto.values.arrays import Array
 
 # Everything in these is imported by name, so the standard pickler handles it as well as any.
@@ -40,7 +41,8 @@ def _dump(value: object, kind: type[_DataPickler | _CodePickler]) -> Pickled:
     pieces: list[Any] = []
     buffers: list[pickle.PickleBuffer] = []
     # Big bytes reach `write` as they are, without a copy.
-    pickler = kind(SimpleNamespace(write=pieces.append), 5, buffer_callback=buffers.append)
+    file: Any = SimpleNamespace(write=pieces.append)
+    pickler = kind(file, buffers.append)
     arrays = pickler.arrays = {}
     pickler.dump(value)
     return (
@@ -67,6 +69,9 @@ class _DataPickler(pickle.Pickler):
 
     arrays: _Arrays
 
+    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], None]) -> None:
+        super().__init__(file, 5, buffer_callback=buffer_callback)
+
     def reducer_override(self, obj: Any) -> Any:
         named = obj if isinstance(obj, type | FunctionType) else type(obj)
         if str(named.__module__).partition(".")[0] not in _LIBRARIES:
@@ -74,7 +79,7 @@ class _DataPickler(pickle.Pickler):
         return _reduce_array(obj, self.arrays) or NotImplemented
 
 
-class _CodePickler(Pickler):  # type: ignore[misc]
+class _CodePickler(Pickler):
     arrays: _Arrays
 
     def reducer_override(self, obj: Any) -> Any:
