@@ -42,6 +42,8 @@ def measure(system: str, rows: set[str], repeats: int, scale: float) -> Outcome:
         output.touch()
         job = json.dumps(dataclasses.asdict(Job(sorted(rows), repeats, scale, str(output))))
         environment = os.environ | _environment(system, Path(scratch))
+        # pip compiled the peers as it installed them; a checkout is compiled by its first import.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         for command in _commands(system, rows, repeats, job):
             child = subprocess.run(command, cwd=_ROOT, env=environment, stdout=sys.stderr)
             outcome.crashed |= child.returncode != 0
