@@ -221,6 +221,61 @@ async def test_an_empty_replacement_recovers_records_and_files(root):
     await new.flush(b"two")
 
 
+@pytest.mark.parametrize("scratch", [False, True])
+@on_loop
+async def test_the_owner_keeps_no_file_alive_for_long(root, scratch):
+    first, second = await pair(root, scratch=scratch)
+    large = first.large(b"v" * 1_000_000)
+    digest = large.digest
+    await first.flush(b"one", attached=[large])
+    del large
+    await until(lambda: not first.has(digest))
+    await first.stop()
+    first = await Node(root, 0, scratch=scratch).start()  # It fetches the file, for the replay.
+    await until(lambda: not first.has(digest))
+    assert second.has(digest)
+
+
+@on_loop
+async def test_a_starting_node_says_what_it_waits_for(root, caplog):
+    waiting = asyncio.ensure_future(Node(root, 0).start())
+    await until(lambda: "waiting for the journal's second copy: rank 1 at" in caplog.text)
+    await Node(root, 1).start()
+    await (await waiting).flush(b"one")
+
+
+@on_loop
+async def test_a_directory_of_another_cluster_replaces_nothing(root):
+    (root / "other").mkdir(0o700)
+    for place in (root / "other", root):
+        first, second = await pair(place)
+        await first.flush(b"one")
+        await asyncio.gather(first.stop(), second.stop())
+    copy = (root / "rank-1/copy/journal").read_bytes()
+    waiting = asyncio.ensure_future(Node(root, 1).start())
+    with pytest.raises(ConfigError, match="different clusters"):
+        await Node(root, 0, data=root / "other/rank-0").start()
+    waiting.cancel()
+    assert (root / "rank-1/copy/journal").read_bytes() == copy
+
+
+@on_loop
+async def test_a_damaged_last_copy_is_refused_and_the_remedy_works(root):
+    first, second = await pair(root)
+    await first.flush(b"one", b"two")
+    await asyncio.gather(first.stop(), second.stop())
+    shutil.rmtree(first.path)
+    flip(second.path / "copy/journal", -10)
+    waiting = asyncio.ensure_future(Node(root, 1).start())
+    with pytest.raises(HerdsError, match=r"copy/journal is damaged at offset \d+.*copy/mark"):
+        await Node(root, 0).start()
+    waiting.cancel()
+    while RUNNING:
+        await RUNNING.pop().stop()
+    (second.path / "copy/mark").unlink()
+    assert (await pair(root))[0].payloads == [b"one"]
+
+
 @on_loop
 async def test_damage_on_either_side_is_repaired_from_the_other(root):
     first, second = await pair(root)

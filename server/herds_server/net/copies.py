@@ -21,6 +21,7 @@ from herds_server.storage.feed import Feed, raise_if_final
 from herds_server.storage.holder import Holder, Session
 
 _RETRY_S = 0.05
+_SILENT_RETRIES_S = 1.0  # Nodes start and stop together, which is not worth a warning.
 _RETRY_REFUSED_S = 0.5  # Each attempt may send the whole journal again.
 
 _logger = logging.getLogger(__name__)
@@ -138,6 +139,7 @@ class HolderLink:
         self._remote = RemoteFiles(self._channel, files)
         self._woken = asyncio.Event()
         self.wake = self._woken.set
+        self._retried_s = 0.0
         self._complaint = ""
 
     async def close(self) -> None:
@@ -148,13 +150,14 @@ class HolderLink:
         """Raises Unavailable if it is worth trying again, else a HerdsError."""
         async with self._session(hello) as call:
             yield Claim(call, _accepted(await _read(call)).holding, self._remote)
-        self._complaint = ""
+        self._retried_s, self._complaint = 0.0, ""
 
-    async def back_off(self, why: Unavailable, consequence: str, level: int) -> None:
-        if str(why) != self._complaint:
+    async def back_off(self, why: Unavailable, consequence: str) -> None:
+        self._retried_s += why.retry_s
+        if self._retried_s >= _SILENT_RETRIES_S and str(why) != self._complaint:
             self._complaint = str(why)
             address = self._peers.addresses[self._rank]
-            _logger.log(level, "%s: rank %d at %s: %s", consequence, self._rank, address, why)
+            _logger.warning("%s: rank %d at %s: %s", consequence, self._rank, address, why)
         await asyncio.sleep(why.retry_s)
 
     async def run(self, feed: Feed, on_change: Callable[[], None]) -> NoReturn:
@@ -171,7 +174,7 @@ class HolderLink:
             except Unavailable as why:
                 feed.disconnect()
                 on_change()
-                await self.back_off(why, "the journal has no second copy", logging.WARNING)
+                await self.back_off(why, "the journal has no second copy")
 
     @contextlib.asynccontextmanager
     async def _session(self, hello: pb.FromOwner) -> AsyncIterator[_Call]:
@@ -202,9 +205,10 @@ class HolderLink:
                 wanted.set()
             if not message.HasField("ack"):
                 self.wake()
-            elif self._complaint and feed.state == "current":
-                self._complaint = ""
-                _logger.info("the journal's second copy, on rank %d, is current", self._rank)
+            elif self._retried_s and feed.state == "current":
+                if self._complaint:
+                    _logger.info("the journal's second copy, on rank %d, is current", self._rank)
+                self._retried_s, self._complaint = 0.0, ""
 
     async def _talk(self, call: _Call, feed: Feed, on_change: Callable[[], None]) -> None:
         while True:

@@ -254,7 +254,8 @@ class Durability:
 
     def _intern_checked(self, digest: str, nbytes: int) -> Large:
         large = self._files.intern(digest, nbytes)
-        if not self._replayed:  # Until the node has swept its store, a crash's leftovers lie there.
+        # Until the node has swept its store, what a power cut left half written may lie there.
+        if not self._replayed and large.present:
             large.verify()
         return large
 
@@ -268,7 +269,7 @@ class Durability:
                 async with link.claim(hello(journal, self._process, starting=True)) as claim:
                     return await self._restore(journal, claim)
             except Unavailable as why:
-                await link.back_off(why, "waiting for the journal's second copy", logging.INFO)
+                await link.back_off(why, "waiting for the journal's second copy")
         raise self._failure or HerdsError(f"rank {self._rank} was stopped while it was starting")
 
     async def _restore(self, journal: Journal, claim: Claim | None) -> None:
@@ -278,7 +279,9 @@ class Durability:
                 recovery.receive(chunk)
         await self._in_thread(lambda: recovery.settle(secrets.token_bytes(16)))
         self._pin(journal)
-        absent = await self._in_thread(lambda: [f for f in self._pinned if not f.verify()])
+        absent = await self._in_thread(
+            lambda: [large for large in self._pinned if not (large.present and large.verify())]
+        )
         if claim is not None:
             for large in absent:
                 with contextlib.suppress(FileNotFoundError, ValueError):

@@ -18,6 +18,7 @@ class Session:
     """One stream from a process that owns the rank, or claims it."""
 
     process: bytes = b""
+    starting: bool = False
     closed: bool = False  # Send what `next_message` still gives, then end the stream.
     outbox: list[pb.FromHolder] = field(default_factory=list)
     greeted: bool = False
@@ -58,9 +59,11 @@ class Holder:
     @property
     def wants_sync(self) -> bool:
         journal, owner = self.journal, self.owner
-        if self._sync_due or journal.draft_ready or journal.promised > journal.mark.promised:
+        if self._sync_due or owner is None:
+            return self._sync_due
+        if journal.draft_ready or journal.promised > journal.mark.promised:
             return True
-        return owner is not None and owner.synced < min(owner.written, owner.sync_through)
+        return owner.synced < min(owner.written, owner.sync_through)
 
     def receive(self, session: Session, message: pb.FromOwner) -> None:
         kind = message.WhichOneof("kind")
@@ -170,7 +173,7 @@ class Holder:
 
     def _greet(self, session: Session, hello: pb.Hello) -> None:
         journal, owner = self.journal, self.owner
-        session.process = hello.process
+        session.process, session.starting = hello.process, hello.starting
         if refusal := self._objection(hello):
             self._refuse(session, *refusal)
             return
@@ -193,9 +196,11 @@ class Holder:
                 f"{journal.rank} of {journal.npes}; give every node the same peers file"
             )
         if not hello.starting:
-            stranger = self._last_process not in (b"", hello.process) or (
-                hello.process != self._last_process and journal.lineage not in (b"", hello.lineage)
-            )
+            # Two processes can have one epoch only if we have lost our disk between them.
+            if self._last_process:
+                stranger = hello.process != self._last_process
+            else:
+                stranger = journal.lineage not in (b"", hello.lineage)
             if hello.epoch < journal.promised or (hello.epoch == journal.promised and stranger):
                 return pb.Refusal.REASON_FENCED, (
                     f"another process has taken over rank {rank}, with epoch {journal.promised}, "
@@ -208,7 +213,7 @@ class Holder:
                     "stop that one first, or check --rank"
                 )
             probe = pb.FromHolder(probe=pb.Probe(rival=hello.process))
-            if probe not in owner.outbox:
+            if not owner.starting and probe not in owner.outbox:
                 owner.outbox.append(probe)
             return pb.Refusal.REASON_WAIT, f"asking whether the last owner of rank {rank} lives"
         elif hello.epoch < journal.promised and hello.process != self._last_process:

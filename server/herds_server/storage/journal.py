@@ -118,7 +118,7 @@ class Journal:
 
     @property
     def has_mark(self) -> bool:
-        return self._mark_file is not None
+        return self._mark_file is not None and self._mark_file.size() >= 2 * _SLOT_BYTES
 
     @property
     def dirty(self) -> bool:
@@ -132,11 +132,11 @@ class Journal:
 
     def ensure_mark(self) -> None:
         """Allocate the mark, so that no sync needs space. May raise OutOfSpace."""
-        if self._mark_file is None:
-            file = self.ballast.cover(self.disk.create, MARK)
-            self.ballast.cover(file.write, 0, bytes(2 * _SLOT_BYTES))
+        if not self.has_mark:
+            file = self._mark_file = self._mark_file or self.ballast.cover(self.disk.create, MARK)
+            size, self._names_dirty = file.size(), True
+            self.ballast.cover(file.write, size, bytes(2 * _SLOT_BYTES - size))
             self.mark.store(file)
-            self._mark_file, self._names_dirty = file, True
 
     def cut_tail(self) -> None:
         if self.log is not None:
