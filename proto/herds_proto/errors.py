@@ -8,8 +8,6 @@ import traceback
 
 from msgspec import Struct
 
-from herds_proto.pickling import dumps
-
 _TEXT_CHARS_MAX = 1 << 16
 _CAUSE_BYTES_MAX = 1 << 20
 
@@ -74,7 +72,13 @@ class Timeout(HerdsError, TimeoutError):
     """A call's `timeout` passed."""
 
 
-_KINDS = {kind.__name__: kind for kind in HerdsError.__subclasses__()}
+class AttemptsFailed(ValidationFailed, TransformError):
+    """A kernel that was given retries raised on its last attempt."""
+
+
+_KINDS: dict[str, type[HerdsError]] = {
+    kind.__name__: kind for kind in (*HerdsError.__subclasses__(), AttemptsFailed)
+}
 
 
 class Fault(Struct, array_like=True, frozen=True):
@@ -91,6 +95,9 @@ class Fault(Struct, array_like=True, frozen=True):
     @classmethod
     def raised(cls, kind: type[HerdsError], where: str, error: BaseException) -> Fault:
         """Describe an exception from user code, with its traceback."""
+        # Imported here, since it loads NumPy, and a node must cap NumPy's threads before that.
+        from herds_proto.pickling import dumps
+
         summary = "".join(traceback.format_exception_only(error)).strip()
         trace = "".join(traceback.format_exception(error))
         message = f"{where} raised {_printable(summary)}\n\nRemote {_printable(trace)}"

@@ -40,7 +40,7 @@ def randperm(
     if seed is not None and operator.index(seed) < 0:
         raise ValueError(f"seed must not be negative, but is {seed}")
     if cluster_or_ctx.pe is None:
-        return np.concatenate(cast("Cluster", cluster_or_ctx).run(randperm, n, seed))
+        return np.concatenate(cluster_or_ctx.run(randperm, n, seed))
     ctx = cast("ProgramContext", cluster_or_ctx)
     if len(set(sizes := ctx.allgather(n))) > 1:
         raise ProgramError(f"the ranks called randperm with different n: {sizes}")

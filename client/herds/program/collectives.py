@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from herds_proto.pickling import dumps
 
 from herds.program.traffic import Traffic
+from herds_proto.pickling import dumps
 
 _GATHERED_ITEMS_MAX = 1 << 16  # Above this, no rank holds every rank's array in an allreduce.
 

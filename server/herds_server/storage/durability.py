@@ -199,7 +199,6 @@ class Durability:
         path = self._disk.path
         with contextlib.ExitStack() as cleanup:
             try:
-                new = [made for made in (path, *path.parents) if not made.exists()]
                 path.mkdir(0o700, parents=True, exist_ok=True)
                 lock = os.open(path, os.O_RDONLY)
                 cleanup.callback(os.close, lock)
@@ -210,8 +209,8 @@ class Durability:
                 if self._peers.copies > 1:
                     self._copy_disk.path.mkdir(0o700, exist_ok=True)
                 if not self._scratch:  # A directory's name lives in its parent.
-                    for parent in {path, path.parent, *(made.parent for made in new)}:
-                        with contextlib.suppress(PermissionError):
+                    for parent in (path, *path.parents):
+                        with contextlib.suppress(OSError):  # Not ours, and so not new.
                             OsDisk(parent).sync()
             except BlockingIOError:
                 raise ConfigError(

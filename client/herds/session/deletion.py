@@ -1,0 +1,139 @@
+"""Deletes keys without harming the others. The caller runs the rounds, so no node coordinates.
+
+1. With `dependents`, grow the selection by what derives from it, until no PE adds more.
+2. Have each direct dependent that survives evaluated, and stored by value, durably.
+3. Remove the keys. A block that is cut is replaced, in the same step, by what is left of it.
+4. Wait until every node has dropped its copies, so that the keys can be defined anew.
+
+A caller that dies between two rounds leaves nothing wrong behind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from herds.session.calls import Calls
+from herds.session.diagnosis import finish_or_stall
+from herds.session.fetching import fetch
+from herds.session.session import Session
+from herds_proto import ops
+from herds_proto.errors import Fault, HerdsError
+from herds_proto.keys import Address, Field, by_owner, describe, owner
+
+_SELECTION_BYTES_MAX = 16 << 20
+# These say nothing of whether a key has a value, only that it cannot be had just now.
+_PASSING_FAULTS = {"NodeLost", "OutOfSpace", "VersionMismatch"}
+
+
+def delete(
+    session: Session, addresses: list[Address], namespaces: list[Field], *, dependents: bool
+) -> None:
+    if dependents:
+        addresses = _with_dependents(session, addresses, namespaces)
+    # The last go first: they tend to read the earlier ones, and would be evaluated for nothing.
+    first, *others = _parts(addresses)
+    for part in reversed(others):
+        _delete(session, ops.Selection(part, []))
+    _delete(session, ops.Selection(first, namespaces))
+
+
+def _parts(addresses: list[Address]) -> Iterator[list[Address]]:
+    count = _SELECTION_BYTES_MAX // max(map(len, addresses), default=1)
+    return (addresses[first : first + count] for first in range(0, len(addresses) or 1, count))
+
+
+def _with_dependents(
+    session: Session, addresses: list[Address], namespaces: list[Field]
+) -> list[Address]:
+    doomed = dict.fromkeys(addresses)
+    steps = [ops.Selection(part, namespaces) for part in _parts(addresses)]
+    while steps:
+        answers = session.ask_all(ops.Derived, steps.pop())
+        if fresh := [address for found in answers for address in found if address not in doomed]:
+            doomed.update(dict.fromkeys(fresh))
+            steps += [ops.Selection(part, []) for part in _parts(fresh)]
+    return list(doomed)
+
+
+def _delete(session: Session, selection: ops.Selection) -> None:
+    rows = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
+    if readers := {address: sources for address, sources, _ in rows if sources}:
+        _store_by_value(session, readers)
+    splits = _split(session, {address: rest for address, _, rest in rows if rest})
+    shares = by_owner(selection.addresses)
+    owners = list(range(session.npes) if selection.namespaces else shares)
+    for pe in owners:
+        share = ops.Selection(shares.get(pe, []), selection.namespaces)
+        session.emit(pe, ops.Remove(share, {a: p for a, p in splits.items() if owner(a) == pe}))
+    session.publish()
+    if session.npes > 1:
+        session.ask_all(ops.Refresh, owners)
+    session.raise_refusal()
+
+
+def _store_by_value(session: Session, readers: dict[Address, list[Address]]) -> None:
+    failed = _evaluate(session, list(readers))
+    if failed:
+        _check_nothing_is_lost(session, failed, readers)
+    for pe, addresses in by_owner([a for a in readers if a not in failed]).items():
+        for part in _parts(addresses):
+            session.emit(pe, ops.Keep(part))
+    session.sync()
+    session.raise_refusal()
+
+
+def _evaluate(session: Session, addresses: list[Address]) -> dict[Address, Fault]:
+    """Evaluate what can be, and return why the rest cannot."""
+    failed: dict[Address, Fault] = {}
+
+    def on_progress(reply: ops.Spawned | ops.Unsettled) -> None:
+        if isinstance(reply, ops.Unsettled):
+            if reply.fault.kind in _PASSING_FAULTS:
+                raise _cannot_keep(reply.addresses[0], reply.fault)
+            failed.update(dict.fromkeys(reply.addresses, reply.fault))
+
+    with Calls(session) as calls:
+        calls.on_progress = on_progress
+        for pe, share in by_owner(addresses).items():
+            calls.ask_about(pe, ops.Settle, share)
+        if stall := finish_or_stall(calls):
+            failed.update(dict.fromkeys(stall.roots, Fault.of(stall.error)))
+    return failed
+
+
+def _check_nothing_is_lost(
+    session: Session, failed: dict[Address, Fault], readers: dict[Address, list[Address]]
+) -> None:
+    """A dependent may stay lazy if its own kernel failed, or if what it reads has no value."""
+    sources = list(dict.fromkeys(source for reader in failed for source in readers[reader]))
+    barren = _evaluate(session, sources)
+    states: dict[Address, str] = {}
+    with Calls(session) as calls:
+        for pe, share in by_owner([*failed, *sources]).items():
+            asked = calls.ask_about(pe, ops.Inspect, share)
+            calls.finish()
+            states |= {a: info["state"] for a, info in zip(share, calls.joined(asked), strict=True)}
+    for reader, fault in failed.items():
+        valued = (s for s in readers[reader] if s not in barren and states[s] != "undefined")
+        if states[reader] != "failed" and any(valued):
+            raise _cannot_keep(reader, fault)
+
+
+def _cannot_keep(reader: Address, fault: Fault) -> HerdsError:
+    message = (
+        f"nothing was deleted, because {describe(reader)} would lose an input before it has a "
+        f"value. Pass dependents=True to delete that too, or mend this: {fault.message}"
+    )
+    return Fault(fault.kind, message, fault.cause).error()
+
+
+def _split(session: Session, rests: dict[Address, list[Address]]) -> dict[Address, list[ops.Put]]:
+    if not rests:
+        return {}
+    wanted = by_owner([span for rest in rests.values() for span in rest])
+    values = fetch(session, wanted)
+    blocks = {a: v for pe in wanted for a, v in zip(wanted[pe], values[pe], strict=True)}
+    return {
+        block: [ops.Put(span, blocks[span], block=True) for span in rest]
+        for block, rest in rests.items()
+    }

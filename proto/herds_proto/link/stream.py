@@ -1,0 +1,152 @@
+"""Carries a caller's window to a node over one gRPC stream, and reconnects when it breaks."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from typing import TypeAlias
+
+import grpc
+
+from herds_proto.errors import Fault, HerdsError, NodeLost
+from herds_proto.link.channels import diagnose_refusal, open_channel
+from herds_proto.link.files import RemoteFiles
+from herds_proto.link.window import PROTOCOL, Caller, Receipt
+from herds_proto.peers import Peers
+from herds_proto.v1 import link_pb2, link_pb2_grpc
+from herds_proto.values import FileStore, Large
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+_RETRY_S_MIN = 0.01
+_RETRY_S_MAX = 0.25
+
+_Call: TypeAlias = "grpc.aio.StreamStreamCall[link_pb2.OpenRequest, link_pb2.OpenResponse]"
+_BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError, TimeoutError)
+
+
+class Stream:
+    """Opens on first use, and lives on the event loop that made it."""
+
+    def __init__(self, peers: Peers, rank: int, sender: bytes, caller: Caller, files: FileStore):
+        self.staging = files  # Where to write large values that are bound for this node.
+        self._peers, self._rank, self._caller = peers, rank, caller
+        self._greeting = link_pb2.Greeting(
+            protocol=PROTOCOL, python=PYTHON, rank=rank, npes=len(peers.addresses), sender=sender
+        )
+        self._channel = open_channel(peers, rank)
+        self._stub = link_pb2_grpc.LinkStub(self._channel)
+        same_host = peers.addresses[rank].startswith("unix:")
+        self.files = RemoteFiles(self._channel, files, share_host=same_host)
+        self._sent_ahead: Counter[str] = Counter()
+        self._work = asyncio.Event()
+        self._down_since = 0.0
+        self._task = asyncio.create_task(self._run())
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def send_ahead(self, file: Large) -> None:
+        """Upload a file beside the stream, for a batch that is about to be queued."""
+        await self.files.send(file)
+        self._sent_ahead[file.digest] += 1
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        await self._channel.close()
+
+    async def _run(self) -> None:
+        self._down_since = time.monotonic()
+        while True:
+            try:
+                await self._serve()
+            except _BROKEN as error:
+                await self._consider_lost(error)
+            except HerdsError as error:
+                self._caller.lost(Fault.of(error))
+            except Exception as error:  # A dead pump must not leave anybody waiting.
+                self._caller.lost(Fault.raised(HerdsError, f"the link to PE {self._rank}", error))
+            down_s = time.monotonic() - self._down_since
+            await asyncio.sleep(min(max(down_s / 20, _RETRY_S_MIN), _RETRY_S_MAX))
+            while not self._caller.wanted:
+                self._work.clear()
+                await self._work.wait()
+                self._down_since = time.monotonic()
+
+    async def _consider_lost(self, error: Exception) -> None:
+        reason = "it does not answer"
+        if isinstance(error, grpc.aio.AioRpcError):
+            reason = error.details() or reason
+            if refusal := await diagnose_refusal(self._peers, self._rank, error):
+                self._caller.lost(Fault.of(refusal))
+                return
+        if time.monotonic() - self._down_since >= self._peers.node_timeout:
+            message = (
+                f"PE {self._rank} at {self._peers.addresses[self._rank]} has been away for over "
+                f"{self._peers.node_timeout:g} s ({reason}). Start its node again; it will resume "
+                "from its journal."
+            )
+            self._caller.lost(Fault.of(NodeLost(message)))
+
+    async def _serve(self) -> None:
+        call = self._stub.Open()
+        try:
+            # A frozen node accepts connections and then says nothing.
+            async with asyncio.timeout(min(max(self._peers.node_timeout, 2), 10)):
+                await call.write(link_pb2.OpenRequest(greeting=self._greeting))
+                welcome = await self._read(call)
+                self.staging = await self.files.staging()
+            await self._pump(call, welcome)
+        finally:
+            call.cancel()
+
+    async def _pump(self, call: _Call, welcome: Receipt) -> None:
+        self._caller.receive(welcome)
+        tasks = [asyncio.create_task(self._listen(call)), asyncio.create_task(self._write(call))]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._down_since = time.monotonic()
+            self._sent_ahead.clear()
+            self._caller.broken()
+            endings = await asyncio.gather(*tasks, return_exceptions=True)
+        errors = [ending for ending in endings if isinstance(ending, Exception)]
+        raise errors[0] if errors else EOFError
+
+    async def _read(self, call: _Call) -> Receipt:
+        response = await call.read()
+        if not isinstance(response, link_pb2.OpenResponse):
+            raise EOFError
+        if response.HasField("rejection"):
+            raise Fault(response.rejection.kind, response.rejection.message).error()
+        return Receipt(response.applied, response.durable, response.replies)
+
+    async def _listen(self, call: _Call) -> None:
+        while True:
+            self._caller.receive(await self._read(call))
+
+    async def _write(self, call: _Call) -> None:
+        """The only writer, as gRPC demands. What queues up during one write goes in the next."""
+        while True:
+            self._work.clear()
+            batches, heard = self._caller.take()
+            if not batches:
+                await self._work.wait()
+                continue
+            request = link_pb2.OpenRequest(heard=heard)
+            for batch in batches:
+                for file in batch.files:
+                    await self._send(file)
+                request.batches.add(sequence=batch.sequence, operations=batch.operations)
+            await call.write(request)
+
+    async def _send(self, file: Large) -> None:
+        if file.digest in self._sent_ahead:
+            self._sent_ahead -= Counter([file.digest])
+        else:
+            await self.files.send(file)

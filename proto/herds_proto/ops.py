@@ -1,0 +1,320 @@
+"""The operations that travel on a link, as MessagePack arrays that start with their tag.
+
+Definitions change a shard: they are sequenced, resent until durable and applied exactly once.
+Requests change nothing that lasts, and are asked again after a reconnect. Definitions are also
+journal records, so their tags and fields are part of the journal's format. A field of type `Any`
+holds a value in its stored form.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from herds_proto.errors import Fault
+from herds_proto.keys import Address, Field
+
+
+class Op(Struct, array_like=True, gc=False):
+    pass
+
+
+class Builtin(IntEnum):
+    """Kernels that every node has. No user's code has an id this small."""
+
+    ALIAS = 1  # The value of the one input.
+    PICK = 2  # Item `args[0]` of a transform's several outputs.
+    CONCAT = 3  # The inputs joined; if they are spans, `args` is the whole range.
+    ASSEMBLE = 4  # A key or span, cut from the blocks and keys that hold it.
+    TRIAL = 5  # The ballot of the `Trial` in `args[0]`.
+    VOTE = 6  # The result that most ballots agree on; `args` is the recipe and the attempt.
+
+
+class Options(Op):
+    """What is unusual about a transform. One that defines a span always has these."""
+
+    outputs: int = 0  # If not 0, the kernel returns this many values.
+    mapping: Literal["", "each", "vectorized"] = ""
+    replicas: int = 1
+    spread: bool = False
+    retries: int = 0
+    validate: int | str | None = None
+    validate_captures: tuple[Any, ...] = ()
+
+
+class Selection(Op):
+    """Keys and spans on any PEs, and whole namespaces."""
+
+    addresses: list[Address]
+    namespaces: list[Field]
+
+
+# Definitions
+
+
+class Put(Op, tag=1):
+    out: Address
+    value: Any
+    block: bool = False  # Whether `out` is a span, which saves parsing every address.
+
+
+class Transform(Op, tag=2):
+    """A recipe. The node replaces a registered name by its code before it keeps one."""
+
+    out: Address
+    code: int | str
+    inputs: tuple[Address, ...] = ()
+    args: tuple[Any, ...] = ()
+    captures: tuple[Any, ...] = ()
+    options: Options | None = None
+
+
+class Upload(Op, tag=3):
+    """Code for later recipes. The node keeps it for this sender even while none uses it."""
+
+    code: int
+    name: str
+    payload: Any
+
+
+class ForgetUploads(Op, tag=4):
+    """Frees what was uploaded before the previous `ForgetUploads`, as no late recipe names it."""
+
+
+class Name(Op, tag=5):
+    name: str
+    code: int
+    captures: tuple[Any, ...]
+
+
+class Evaluate(Op, tag=6):
+    """Compute a key now, with nobody waiting for it."""
+
+    address: Address
+
+
+class Keep(Op, tag=7):
+    """Store evaluated keys by value and forget their recipes."""
+
+    addresses: list[Address]
+
+
+class Remove(Op, tag=8):
+    """Delete keys. Each block that is selected in part gives way to the rest, in `splits`."""
+
+    selection: Selection
+    splits: dict[Address, list[Put]]
+
+
+class Goodbye(Op, tag=9):
+    """The sender is done, and all that it sent is durable."""
+
+
+Definition: TypeAlias = (
+    Put | Transform | Upload | ForgetUploads | Name | Evaluate | Keep | Remove | Goodbye
+)
+
+
+# Requests
+
+
+class Call(Op):
+    """A request that ends with an `Answer` or a `Failure` that carries its id."""
+
+    id: int
+
+
+class Ping(Call, tag=20):
+    """Answers once the earlier definitions on this link are applied."""
+
+
+class Sync(Call, tag=21):
+    """Answers once all that the node has applied is durable."""
+
+
+class Fetch(Call, tag=22):
+    """Answers with the values."""
+
+    addresses: list[Address]
+    wait: bool
+
+
+class Settle(Call, tag=23):
+    """Evaluates keys, and reports what their kernels define in `Spawned` replies."""
+
+    addresses: list[Address]
+
+
+class Survey(Call, tag=24):
+    """Answers with what waits on this node, as rows `[address, inputs or nil if undefined]`.
+
+    Rows with an empty address hold what the given calls still need. There are no rows if nothing
+    is stuck or, unless `thorough`, if there are many and the node is making progress.
+    """
+
+    calls: list[int]
+    thorough: bool
+
+
+class Contains(Call, tag=25):
+    """Answers with a bool for each address."""
+
+    addresses: list[Address]
+
+
+class ListKeys(Call, tag=26):
+    """Answers with the next page of addresses in byte order; an empty page is the last."""
+
+    namespace: Field | None
+    after: Address
+
+
+class Derived(Call, tag=27):
+    """Answers with what derives from the selection through recipes on this node."""
+
+    selection: Selection
+
+
+class Affected(Call, tag=28):
+    """Answers with what must outlive a delete, as rows `[address, sources, rest]`.
+
+    A direct dependent comes with the selected `sources` that it reads, and a block that is selected
+    in part, with the spans that make up its `rest`.
+    """
+
+    selection: Selection
+
+
+class Refresh(Call, tag=29):
+    """Answers once the node has heard of every deletion that these PEs have made."""
+
+    pes: list[int]
+
+
+class Inspect(Call, tag=30):
+    """Answers with a `KeyInfo` for each address."""
+
+    addresses: list[Address]
+
+
+class Status(Call, tag=31):
+    """Answers with a `NodeStatus`."""
+
+
+class TakeTurn(Call, tag=32):
+    """Answers when no other caller has the turn to run a program. `Withdraw` gives it up."""
+
+
+class Run(Call, tag=33):
+    """Runs one rank of a program, and answers with its result."""
+
+    run: int
+    program: Upload
+    captures: tuple[Any, ...]
+    args: tuple[Any, ...]
+
+
+class Abort(Op, tag=40):
+    """Stops a rank, whose `Run` then fails."""
+
+    run: int
+
+
+class Mail(Op, tag=41):
+    run: int
+    source: int
+    header: Any
+    buffers: list[memoryview]
+
+
+class Withdraw(Op, tag=42):
+    id: int
+
+
+class Pull(Op, tag=43):
+    """A peer asks for values, to be sent one by one as they become ready."""
+
+    addresses: list[Address]
+
+
+class Unpull(Op, tag=44):
+    addresses: list[Address]
+
+
+class Trial(Op, tag=45):
+    """One replica of a peer's transform, to be pulled from `address`."""
+
+    address: Address
+    recipe: Transform
+    attempt: int
+    replica: int
+
+
+class Returned(Op, tag=46):
+    """The caller has read the large values in these files, which the node kept for it."""
+
+    digests: list[str]
+
+
+Request: TypeAlias = (
+    Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
+    | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
+)  # fmt: skip
+
+
+# Replies
+
+
+class Answer(Op, tag=60):
+    """Items `offset` onwards of an answer that has `total`."""
+
+    id: int
+    offset: int
+    total: int
+    items: list[Any]
+
+
+class Failure(Op, tag=61):
+    id: int
+    fault: Fault
+
+
+class Spawned(Op, tag=62):
+    id: int
+    addresses: list[Address]
+
+
+class Unsettled(Op, tag=63):
+    """These keys of a `Settle` cannot be evaluated; the rest go on."""
+
+    id: int
+    addresses: list[Address]
+    fault: Fault
+
+
+class Refused(Op, tag=64):
+    """The first definition that was refused in a batch; the others in it stand on their own."""
+
+    sequence: int
+    fault: Fault
+
+
+class Pulled(Op, tag=65):
+    addresses: list[Address]
+    values: list[Any]
+
+
+class PullFailed(Op, tag=66):
+    addresses: list[Address]
+    fault: Fault
+
+
+class Deleted(Op, tag=67):
+    """Tells a peer to drop its copies of these keys."""
+
+    selection: Selection
+
+
+Reply: TypeAlias = Answer | Failure | Spawned | Unsettled | Refused | Pulled | PullFailed | Deleted

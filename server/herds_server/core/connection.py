@@ -1,0 +1,79 @@
+"""The node's end of one stream: its open calls, and the replies that wait to be sent."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from herds_proto import ops
+from herds_proto.errors import Fault
+from herds_proto.link.window import PACKET_BYTES, Receipt
+from herds_proto.values import Codec, Large
+from herds_server.core.gate import Gate
+from herds_server.core.graph import Demand
+from herds_server.core.paging import pages
+from herds_server.core.senders import Sender
+
+_REPLY_BYTES = 64
+
+
+class Connection:
+    def __init__(self, sender: Sender, gate: Gate, codec: Codec, wake: Callable[[], None]) -> None:
+        self.sender = sender
+        self.wake = wake
+        self.closed = False
+        self.rejection: Fault | None = None
+        self.calls: dict[int, Callable[[], None]] = {}  # How to withdraw each open call.
+        self.demands: dict[int, Demand] = {}
+        self.pulls: Demand | None = None  # Set if the caller is a peer that holds copies.
+        self.lent: dict[str, Large] = {}  # Files that the caller has yet to read.
+        self._gate, self._codec = gate, codec
+        self._ready: deque[tuple[ops.Reply, int]] = deque()
+        self._told: tuple[int, int] | None = None
+
+    def reply(self, reply: ops.Reply, nbytes: int = 0) -> None:
+        self._gate.once_committed.append(partial(self._release, reply, nbytes + _REPLY_BYTES))
+
+    def answer(self, call: int, items: Sequence[Any] = ()) -> None:
+        self._end(call)
+        for page, nbytes in pages(items):
+            self.reply(ops.Answer(call, page.start, len(items), list(items[page])), nbytes)
+
+    def fail(self, call: int, fault: Fault) -> None:
+        self._end(call)
+        self.reply(ops.Failure(call, fault), len(fault.message) + len(fault.cause))
+
+    def withdraw(self, call: int) -> None:
+        withdraw = self.calls.get(call)
+        self._end(call)
+        if withdraw:
+            withdraw()
+
+    def take(self) -> Receipt | None:
+        """The next packet, if there is anything new to say. Values are only encoded now."""
+        sender = self.sender
+        position = (sender.committed, sender.durable)
+        if position == self._told and not self._ready:
+            return None
+        told, self._told = self._told[0] if self._told else 0, position
+        replies: list[ops.Reply] = [r for r in sender.refusals if told < r.sequence <= position[0]]
+        room = PACKET_BYTES
+        while self._ready and (room == PACKET_BYTES or self._ready[0][1] <= room):
+            reply, nbytes = self._ready.popleft()
+            replies.append(reply)
+            room -= nbytes
+        if not replies:
+            return Receipt(*position, b"")
+        encoded, files = self._codec.encode(replies)
+        self.lent.update((file.digest, file) for file in files)
+        return Receipt(*position, encoded)
+
+    def _end(self, call: int) -> None:
+        self.calls.pop(call, None)
+        self.demands.pop(call, None)
+
+    def _release(self, reply: ops.Reply, nbytes: int) -> None:
+        self._ready.append((reply, nbytes))
+        self.wake()

@@ -1,0 +1,401 @@
+"""A node as a state machine.
+
+Its driver reports events (a stream opened, batches came, a plan has outcomes, time passed) and
+calls `turn` after each. The core answers through the `Host` and the `Journal`, and never waits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, Protocol
+
+import msgspec
+
+from herds_proto import ops
+from herds_proto.errors import Fault, HerdsError, NodeLost, OutOfSpace
+from herds_proto.keys import Address, by_owner
+from herds_proto.reports import NodeStatus
+from herds_proto.values import Codec, Large
+from herds_server.core import removal
+from herds_server.core.connection import Connection
+from herds_server.core.demands import FetchDemand, PullDemand, SettleDemand
+from herds_server.core.gate import Gate, Journal
+from herds_server.core.graph import Demand, Graph
+from herds_server.core.inspection import Inspection
+from herds_server.core.peer import Peer, Transport
+from herds_server.core.plan import Plan, Tally
+from herds_server.core.records import Gone, Mark, Record
+from herds_server.core.scheduler import Scheduler
+from herds_server.core.senders import Sender, Senders
+from herds_server.core.shard import RECORD_BYTES, Shard
+from herds_server.core.snapshot import forget_lost_values, snapshot
+from herds_server.core.spawns import Spawns
+from herds_server.core.trials import Trials
+
+_COMPACTION_BYTES_MIN = 1 << 20
+
+
+class Host(Protocol):
+    """What the core asks of its driver."""
+
+    def connect(self, peer: Peer) -> Transport: ...
+
+    def execute(self, plan: Plan) -> None: ...
+
+    def interrupt(self, plan: Plan) -> None:
+        """Stop the plan's running kernel, which then leaves no outcome."""
+
+    def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None: ...
+
+
+class FileMissing(Exception):
+    """A batch came without one of its files. The caller sends both again on a new stream."""
+
+
+class Core:
+    def __init__(
+        self,
+        rank: int,
+        npes: int,
+        *,
+        host: Host,
+        journal: Journal,
+        codec: Codec,
+        node_timeout: float,
+        keys_max: int,
+    ) -> None:
+        self.gate = Gate(journal, codec)
+        self.shard = Shard(rank, self.gate.records)
+        self.tally = Tally()
+        self._npes, self._host, self._journal, self._codec = npes, host, journal, codec
+        self._node_timeout, self._keys_max = node_timeout, keys_max
+        self._trials = Trials(self.shard, npes, journal.epoch)
+        self._graph = Graph(self.shard, npes, self._trials)
+        self._scheduler = Scheduler(
+            self.shard, self._graph, self._trials, lambda spawn: self._spawns.start(spawn)
+        )
+        self._spawns: Spawns = Spawns(
+            self.shard, self._graph, self.gate, self._peer, self._define, self._scheduler.publish
+        )
+        self._senders = Senders(self.gate)
+        self._inspection = Inspection(self.shard, self._graph)
+        self._peers: dict[int, Peer] = {}
+        self._connections: dict[bytes, Connection] = {}
+        self._pushes = Demand()
+        self._turns: list[tuple[Connection, int]] = []  # The first one may run a program.
+        self._syncs: dict[tuple[Connection, int], None] = {}
+        self._banned: dict[Address, Fault] = {}
+        self._obstacle: Plan | None = None
+        self._decode_definitions = codec.decoder(list[ops.Definition])
+        self._decode_requests = codec.decoder(list[ops.Request])
+
+    # Recovery and compaction
+
+    def recover(self, payloads: Iterable[bytes]) -> None:
+        decode = self._codec.decoder(list[Record])
+        replay, any_files = self.shard.replay, False
+        for payload in payloads:
+            records, files = decode(payload)
+            any_files |= bool(files)
+            for record in records:
+                if isinstance(record, (Mark, Gone)):
+                    self._senders.replay(record)
+                else:
+                    replay(record)
+        if any_files:
+            forget_lost_values(self.shard)
+        self._senders.resume()
+        self._spawns.resume()
+
+    def give_up(self, address: Address, fault: Fault) -> None:
+        """Never run again the kernel of a key, ours or a peer's, that keeps killing this node."""
+        if self.shard.owns(address):
+            self.shard.fail(address, fault)
+        else:
+            self._banned[address] = fault
+
+    @property
+    def wants_compaction(self) -> bool:
+        threshold = max(_COMPACTION_BYTES_MIN, self._journal.journal_bytes // 2)
+        return self.shard.dead_bytes > (_COMPACTION_BYTES_MIN if self._journal.full else threshold)
+
+    def snapshot(self) -> Iterator[tuple[bytes, Sequence[Large]]]:
+        """Journal payloads for the state at this call, which must follow a `turn`."""
+        pages = snapshot(self.shard, self._senders.pinned_codes())
+        return map(self.gate.encode, chain(pages, [self._senders.snapshot()]))
+
+    # Events
+
+    def open(self, sender_id: bytes, wake: Callable[[], None]) -> Connection:
+        if previous := self._connections.get(sender_id):
+            self.close(previous)
+        sender = self._senders.get(sender_id)
+        sender.wake = wake
+        connection = self._connections[sender_id] = Connection(sender, self.gate, self._codec, wake)
+        return connection
+
+    def close(self, connection: Connection) -> None:
+        if connection.closed:
+            return
+        connection.closed = True
+        connection.wake()
+        connection.sender.wake = None
+        connection.lent.clear()
+        del self._connections[connection.sender.id]
+        for call in list(connection.calls):
+            connection.withdraw(call)
+        if connection.pulls:
+            self._graph.release(connection.pulls)
+        if not connection.sender.applied:
+            self._senders.forget(connection.sender)
+
+    def receive(
+        self, connection: Connection, batches: Iterable[tuple[int, bytes]], heard: int
+    ) -> None:
+        """Raises if a batch is garbage or lacks a file. The batches before it stand."""
+        sender = connection.sender
+        if connection.closed:
+            return
+        if sender.refusals:
+            sender.refusals = [refusal for refusal in sender.refusals if refusal.sequence > heard]
+        for sequence, operations in batches:
+            if 0 < sequence <= sender.applied:
+                continue
+            decode = self._decode_definitions if sequence else self._decode_requests
+            try:
+                batch: Any
+                batch, files = decode(operations)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise HerdsError(f"PE {self.shard.rank} got a malformed batch: {error}") from None
+            if not all(file.present for file in files):
+                raise FileMissing
+            if sequence:
+                self._senders.advance(sender, sequence, self._define(batch, sender))
+                self.shard.dead_bytes += RECORD_BYTES
+            else:
+                for request in batch:
+                    self._serve(connection, request)
+
+    def collect(self, plan: Plan) -> None:
+        self._scheduler.collect(plan)
+
+    def tick(self) -> None:
+        """About half a second has passed."""
+        journal, rank = self._journal, self.shard.rank
+        # A kernel gets one tick of grace, in case its caller only timed out and comes back.
+        obstacle, previous = self._scheduler.obstacle(), self._obstacle
+        self._obstacle = obstacle
+        if obstacle and obstacle is previous:
+            self._host.interrupt(obstacle)
+        if journal.full and journal.committed < journal.written:
+            for connection in list(self._connections.values()):
+                connection.rejection = Fault.of(self._disk_full())
+                self.close(connection)
+        elif journal.copy_state == "full":
+            self._fail_syncs(OutOfSpace(f"the disk that holds PE {rank}'s second copy is full"))
+        elif journal.copy_down_s >= self._node_timeout:
+            message = (
+                f"PE {rank} cannot make its keys durable: PE {(rank + 1) % self._npes}, which "
+                f"holds their second copy, has been away for {journal.copy_down_s:.0f} s. "
+                "Start its node again."
+            )
+            self._fail_syncs(NodeLost(message))
+
+    def turn(self) -> None:
+        """Act on the events since the last turn."""
+        self.gate.turn()
+        if self._journal.full and self._graph.queue:
+            self._scheduler.refuse_queue(Fault.of(self._disk_full()))
+            self.gate.turn()
+        if self._graph.pulls:
+            pulls, self._graph.pulls = self._graph.pulls, {}
+            for pe, addresses in by_owner([a for a, wanted in pulls.items() if not wanted]).items():
+                self._peer(pe).unpull(addresses)
+            for pe, addresses in by_owner([a for a, wanted in pulls.items() if wanted]).items():
+                self._peer(pe).pull(addresses)
+        for plan in self._scheduler.plans():
+            self._host.execute(plan)
+
+    # Definitions
+
+    def _define(
+        self, definitions: Sequence[ops.Definition], sender: Sender | None = None
+    ) -> Fault | None:
+        """Apply each definition that can be, and return the first refusal."""
+        define, refusal = self._refuse if self._lacks_room() else self.shard.define, None
+        first_record = len(self.gate.records)
+        for definition in definitions:
+            try:
+                if type(definition) is ops.Transform or type(definition) is ops.Put:
+                    define(definition)
+                else:
+                    self._apply(definition, sender)
+            except HerdsError as error:
+                refusal = refusal or Fault.of(error)
+        self._scheduler.definitions_changed()
+        if self._graph.undefined:
+            accepted = self.gate.records[first_record:]
+            self._graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))
+        return refusal
+
+    def _apply(self, definition: ops.Definition, sender: Sender | None) -> None:
+        match definition:
+            case ops.Evaluate() if self._inspection.contains(definition.address):
+                self._graph.want(self._pushes, [definition.address])
+            case ops.Name() if definition.code in self.shard.codes:
+                self.shard.name(definition)
+            case ops.Keep():
+                for address in definition.addresses:
+                    self.shard.keep(address)
+            case ops.Remove():
+                self._remove(definition)
+            case ops.Upload() if sender:
+                self.shard.upload(definition)
+                sender.uploads[1].append(definition.code)
+                sender.uploads_changed = True
+            case ops.ForgetUploads() if sender:
+                sender.uploads, sender.uploads_changed = (sender.uploads[1], []), True
+            case ops.Goodbye() if sender:
+                self._senders.forget(sender)
+
+    def _remove(self, remove: ops.Remove) -> None:
+        gone = removal.remove(self.shard, remove)
+        self._graph.release(self._pushes, gone)
+        self._graph.forget(gone)
+        for connection in self._connections.values():
+            if connection.pulls:
+                connection.reply(ops.Deleted(remove.selection), sum(map(len, gone)))
+            for demand in list(connection.demands.values()):
+                if isinstance(demand, SettleDemand):
+                    demand.drop_undefined()
+
+    def _lacks_room(self) -> bool:
+        return self._journal.full or self.shard.key_count >= self._keys_max
+
+    def _refuse(self, definition: ops.Put | ops.Transform) -> None:
+        if self._journal.full:
+            raise self._disk_full()
+        raise OutOfSpace(
+            f"PE {self.shard.rank} holds {self.shard.key_count:,} keys, all that its memory limit "
+            "allows. Delete some, use a KeyRange, or raise --memory-limit."
+        )
+
+    def _disk_full(self) -> OutOfSpace:
+        return OutOfSpace(
+            f"the disk of PE {self.shard.rank} is full. Nothing is lost; delete keys or free space."
+        )
+
+    # Requests
+
+    def _serve(self, connection: Connection, request: ops.Request) -> None:
+        shard, graph, inspection = self.shard, self._graph, self._inspection
+        match request:
+            case ops.Mail() | ops.Run() | ops.Abort():
+                self._host.program(connection, request)
+            case ops.Fetch():
+                FetchDemand(shard, graph, connection, request.id).start(request)
+            case ops.Pull():
+                connection.pulls = connection.pulls or PullDemand(shard, connection)
+                graph.want(connection.pulls, request.addresses)
+            case ops.Ping():
+                connection.answer(request.id)
+            case ops.Sync():
+                self._sync(connection, request.id)
+            case ops.Settle():
+                SettleDemand(shard, graph, connection, request.id).start(request)
+            case ops.Withdraw():
+                connection.withdraw(request.id)
+            case ops.Unpull() if connection.pulls:
+                graph.release(connection.pulls, request.addresses)
+            case ops.Trial():
+                self._trials.add(request)
+                if fault := self._banned.pop(request.recipe.out, None):
+                    connection.reply(ops.PullFailed([request.address], fault))
+                    self._trials.discard(request.address)
+            case ops.Returned():
+                for digest in request.digests:
+                    connection.lent.pop(digest, None)
+            case ops.TakeTurn():
+                self._take_turn(connection, request.id)
+            case ops.Refresh():
+                self._refresh(connection, request)
+            case ops.Survey():
+                connection.answer(request.id, inspection.survey(connection, request))
+            case ops.Contains():
+                connection.answer(request.id, list(map(inspection.contains, request.addresses)))
+            case ops.ListKeys():
+                connection.answer(
+                    request.id, inspection.list_keys(request.namespace, request.after)
+                )
+            case ops.Inspect():
+                connection.answer(request.id, list(map(inspection.inspect, request.addresses)))
+            case ops.Derived():
+                connection.answer(request.id, removal.derived(shard, request.selection))
+            case ops.Affected():
+                connection.answer(request.id, removal.affected(shard, request.selection))
+            case ops.Status():
+                connection.answer(request.id, [self._status()])
+
+    def _sync(self, connection: Connection, call: int) -> None:
+        def durable() -> None:
+            if (connection, call) in self._syncs:
+                del self._syncs[connection, call]
+                connection.answer(call)
+
+        self._syncs[connection, call] = None
+        self.gate.once_durable.append(durable)
+        self.gate.wants_sync = True
+
+    def _fail_syncs(self, error: HerdsError) -> None:
+        syncs, self._syncs = self._syncs, {}
+        for connection, call in syncs:
+            connection.fail(call, Fault.of(error))
+
+    def _refresh(self, connection: Connection, request: ops.Refresh) -> None:
+        waiting = {self.shard.rank, *(pe for pe in request.pes if pe in self._peers)}
+
+        def heard(pe: int) -> None:
+            waiting.remove(pe)
+            if not waiting:
+                connection.answer(request.id)
+
+        for pe in sorted(waiting - {self.shard.rank}):
+            self._peers[pe].refresh(partial(heard, pe))
+        heard(self.shard.rank)
+
+    def _take_turn(self, connection: Connection, call: int) -> None:
+        def grant() -> None:
+            holder, its_call = self._turns[0]
+            holder.reply(ops.Answer(its_call, 0, 0, []))  # The call stays open.
+
+        def give_up() -> None:
+            held = self._turns[0] == (connection, call)
+            self._turns.remove((connection, call))
+            if held and self._turns:
+                grant()
+
+        connection.calls[call] = give_up
+        self._turns.append((connection, call))
+        if len(self._turns) == 1:
+            grant()
+
+    def _status(self) -> NodeStatus:
+        return NodeStatus(
+            rank=self.shard.rank,
+            epoch=self._journal.epoch,
+            keys=self.shard.key_count,
+            second_copy=self._journal.copy_state,
+            journal_bytes=self._journal.journal_bytes,
+            kernels_run=self._scheduler.kernels_run,
+            retries=self.tally.retries,
+            rejections=self.tally.rejections,
+            mismatches=dict(self.tally.mismatches),
+        )
+
+    def _peer(self, pe: int) -> Peer:
+        if pe not in self._peers:
+            peer = self._peers[pe] = Peer(pe, self.shard, self._graph, self._trials, self._codec)
+            peer.transport = self._host.connect(peer)
+        return self._peers[pe]

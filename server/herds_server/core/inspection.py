@@ -1,0 +1,84 @@
+"""Answers questions about a shard and its graph. Nothing here evaluates or loads a value."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any
+
+from herds_proto import ops
+from herds_proto.keys import Address, Field
+from herds_proto.reports import KeyInfo, State
+from herds_server.core.connection import Connection
+from herds_server.core.graph import Graph
+from herds_server.core.shard import Shard
+
+_LISTING_PAGE = 16384
+_CHEAP_SURVEY_ROWS = 1000
+_INPUTS_SHOWN_MAX = 100_000
+
+
+class Inspection:
+    def __init__(self, shard: Shard, graph: Graph) -> None:
+        self._shard, self._graph = shard, graph
+        self._listing: tuple[Field | None, list[Address]] | None = None
+        self._surveyed_progress = 0
+
+    def contains(self, address: Address) -> bool:
+        return self._shard.defines(address) or self._shard.view(address) is not None
+
+    def list_keys(self, namespace: Field | None, after: Address) -> list[Address]:
+        # The sorted list is only a cache, so a listing goes on after a restart.
+        if not after or self._listing is None or self._listing[0] != namespace:
+            self._listing = (namespace, sorted(self._shard.catalog.members(namespace)))
+        addresses = self._listing[1]
+        first = bisect.bisect_right(addresses, after)
+        if first == len(addresses):
+            self._listing = None
+        return addresses[first : first + _LISTING_PAGE]
+
+    def inspect(self, address: Address) -> KeyInfo:
+        shard = self._shard
+        if not shard.defines(address):
+            view = shard.view(address)
+            if view is None:
+                return KeyInfo("undefined")
+            address = next((s for s in view.inputs if s not in shard.values), view.inputs[0])
+        recipe, fault = shard.recipes.get(address), shard.failures.get(address)
+        return KeyInfo(
+            self._state(address),
+            kernel=shard.codes[int(recipe.code)].name if recipe else "",
+            inputs=recipe.inputs[:_INPUTS_SHOWN_MAX] if recipe else (),
+            nbytes=_nbytes(shard.values[address]) if address in shard.values else 0,
+            error=fault.message if fault else "",
+        )
+
+    def _state(self, address: Address) -> State:
+        if address in self._shard.values:
+            return "stored"
+        if address in self._shard.failures:
+            return "failed"
+        if address in self._graph.queued or address in self._shard.spawning:
+            return "scheduled"
+        return "waiting" if address in self._graph.blocked else "lazy"
+
+    def survey(self, connection: Connection, survey: ops.Survey) -> list[list[Any]]:
+        graph = self._graph
+        moving, self._surveyed_progress = graph.progress != self._surveyed_progress, graph.progress
+        demands = [connection.demands[call] for call in survey.calls if call in connection.demands]
+        size = len(graph.blocked) + len(graph.undefined)
+        if not size:
+            return []
+        size += sum(len(demand.pending) for demand in demands)
+        if moving and size > _CHEAP_SURVEY_ROWS and not survey.thorough:
+            return []
+        return [
+            *([b"", sorted(demand.pending)] for demand in demands),
+            *([address, graph.waits_of(address)] for address in graph.blocked),
+            *([address, None] for address in graph.undefined),
+        ]
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_nbytes, value))
+    return len(value) if isinstance(value, str | bytes) else int(getattr(value, "nbytes", 8))

@@ -1,0 +1,207 @@
+"""This node as a caller of another: it pulls inputs and delivers what its kernels define."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from herds_proto import ops
+from herds_proto.errors import Fault, HerdsError
+from herds_proto.keys import Address, damaged, owner
+from herds_proto.link.window import Batch, Receipt, Window
+from herds_proto.values import Codec, Large, Stored
+from herds_server.core.catalog import Catalog, Selected
+from herds_server.core.graph import Graph
+from herds_server.core.paging import larges_in, pages
+from herds_server.core.shard import Shard
+from herds_server.core.snapshot import codes_of
+from herds_server.core.trials import Trials
+
+
+class Transport(Protocol):
+    """The stream to a peer."""
+
+    def wake(self) -> None: ...
+
+    def download(self, files: list[Large], done: Callable[[Exception | None], None]) -> None:
+        """Make the peer's files present here, then call `done` as an event of the core."""
+
+
+@dataclass
+class _Delivery:
+    sequences: range
+    parent: Address
+    done: Callable[[Fault | None], None]
+    refusal: Fault | None = None
+
+
+class Peer:
+    """Copies of the peer's values are only valid while the stream that brings deletions is up."""
+
+    transport: Transport
+
+    def __init__(self, rank: int, shard: Shard, graph: Graph, trials: Trials, codec: Codec) -> None:
+        self.rank = rank
+        self._shard, self._graph, self._trials = shard, graph, trials
+        self._window = Window(codec, lambda: self.transport.wake())
+        self._copies = Catalog()
+        self._downloads: dict[Address, Stored] = {}
+        self._deliveries: deque[_Delivery] = deque()
+        self._pings: dict[int, Callable[[], None]] = {}
+        self._ping_ids = itertools.count()
+        self._asked: set[Address] = set()
+
+    # Requests
+
+    def pull(self, addresses: list[Address]) -> None:
+        self._asked.update(addresses)
+        for page, _ in pages(addresses):
+            trials = self._trials_among(addresses[page])
+            self._upload_code([trial.recipe for trial in trials])
+            self._window.ask(*trials, ops.Pull(addresses[page]))
+
+    def unpull(self, addresses: list[Address]) -> None:
+        self._asked.difference_update(addresses)
+        for page, _ in pages(addresses):
+            self._window.ask(ops.Unpull(addresses[page]))
+
+    def deliver(
+        self,
+        parent: Address,
+        definitions: Sequence[ops.Definition],
+        done: Callable[[Fault | None], None],
+    ) -> None:
+        """Send a kernel's definitions; `done` gets the first refusal once they are applied."""
+        self._upload_code(definitions)
+        first = self._window.sequence + 1
+        self._window.define(definitions)
+        self._deliveries.append(_Delivery(range(first, self._window.sequence + 1), parent, done))
+
+    def refresh(self, done: Callable[[], None]) -> None:
+        """Call `done` once every deletion that the peer has made so far is known here."""
+        if self._copies or self._downloads or self._asked:
+            ping = next(self._ping_ids)
+            self._pings[ping] = done
+            self._window.ask(ops.Ping(ping))
+        else:
+            done()
+
+    def _trials_among(self, addresses: list[Address]) -> list[ops.Trial]:
+        return list(filter(None, map(self._trials.get, addresses))) if self._trials.recipes else []
+
+    def _upload_code(self, definitions: Sequence[object]) -> None:
+        if self._window.uploads_are_many:
+            self._window.forget_uploads()
+        for code in sorted(codes_of(definitions) - self._window.uploaded):
+            if (upload := self._shard.codes.get(code)) and upload.payload is not None:
+                self._window.upload(upload)
+
+    # The stream's side
+
+    @property
+    def wanted(self) -> bool:
+        return self._window.busy or bool(self._asked)
+
+    def take(self) -> tuple[list[Batch], int]:
+        return self._window.take(), self._window.durable
+
+    def receive(self, receipt: Receipt) -> None:
+        replies, files = self._window.receive(receipt)
+        for reply in replies:
+            match reply:
+                case ops.Pulled() if files:
+                    for address, value in zip(reply.addresses, reply.values, strict=True):
+                        self._download(address, value)
+                case ops.Pulled():
+                    self._store(dict(zip(reply.addresses, reply.values, strict=True)))
+                case ops.PullFailed():
+                    self._fail(reply.addresses, reply.fault)
+                case ops.Deleted():
+                    self._drop_copies(reply.selection)
+                case ops.Answer() if reply.id in self._pings:
+                    self._pings.pop(reply.id)()
+                case ops.Refused():
+                    for delivery in self._deliveries:
+                        if reply.sequence in delivery.sequences:
+                            delivery.refusal = delivery.refusal or reply.fault
+        while self._deliveries and self._deliveries[0].sequences[-1] <= self._window.applied:
+            delivery = self._deliveries.popleft()
+            delivery.done(delivery.refusal)
+
+    def broken(self) -> None:
+        self._window.rewind()
+        for address in self._copies.members(hidden=True):
+            self._shard.values.pop(address, None)
+        self._copies = Catalog()
+        self._downloads.clear()
+        self._ask_again(sorted(self._asked))
+        self._answer_pings()
+
+    def lost(self, fault: Fault) -> None:
+        addresses = [address for address in self._graph.pulling if owner(address) == self.rank]
+        self._fail(sorted(addresses), fault)
+        self._asked.clear()
+        self._window.rewind()
+        self._answer_pings()
+        self._graph.fail([delivery.parent for delivery in self._deliveries], fault)
+
+    def _answer_pings(self) -> None:
+        pings, self._pings = self._pings, {}
+        for done in pings.values():
+            done()
+
+    # Values
+
+    def _store(self, values: dict[Address, Stored]) -> None:
+        self._asked.difference_update(values)
+        pulling = self._graph.pulling
+        addresses = [address for address in values if address in pulling]
+        pulling.difference_update(addresses)
+        self._shard.values.update((address, values[address]) for address in addresses)
+        transient = self._shard.transient
+        self._copies.fresh += [a for a in addresses if a not in transient]
+        self._graph.arrived(addresses)
+
+    def _fail(self, addresses: list[Address], fault: Fault) -> None:
+        self._asked.difference_update(addresses)
+        self._graph.fail([a for a in addresses if a in self._graph.pulling], fault)
+
+    def _ask_again(self, addresses: list[Address]) -> None:
+        self._asked.difference_update(addresses)
+        self._graph.pulls.update((a, True) for a in addresses if a in self._graph.pulling)
+
+    def _download(self, address: Address, value: Stored) -> None:
+        files = list(larges_in([value]))
+        if not files:
+            self._store({address: value})
+            return
+
+        def done(error: Exception | None) -> None:
+            self._window.ask(ops.Returned([file.digest for file in files]))
+            if self._downloads.get(address) is not value:
+                return
+            del self._downloads[address]
+            if error is None:
+                self._store({address: value})
+            elif isinstance(error, HerdsError):
+                self._fail([address], Fault.of(error))
+            elif isinstance(error, FileNotFoundError):
+                self._fail([address], Fault.of(damaged(address)))
+            else:
+                self._ask_again([address])
+
+        self._downloads[address] = value
+        self.transport.download(files, done)
+
+    def _drop_copies(self, selection: ops.Selection) -> None:
+        for address in self._copies.select(selection, hidden=True):
+            self._copies.discard(address)
+            self._shard.values.pop(address, None)
+        if self._downloads:
+            stale = list(filter(Selected(selection).touches, self._downloads))
+            for address in stale:
+                del self._downloads[address]
+            self._ask_again(stale)

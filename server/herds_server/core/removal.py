@@ -1,0 +1,77 @@
+"""One node's part in a deletion. The caller runs the rounds; see `herds.deletion`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from herds_proto.errors import HerdsError
+from herds_proto.keys import Address, describe, parse
+from herds_proto.ops import Remove, Selection
+from herds_proto.spans import overlap, positions
+from herds_server.core.catalog import Selected
+from herds_server.core.shard import Shard
+
+
+def derived(shard: Shard, selection: Selection) -> list[Address]:
+    """All that this node's recipes derive from the selection, sources before their readers."""
+    found: dict[Address, None] = {}
+    steps = [Selection([address], []) for address in selection.addresses]
+    steps.append(Selection([], selection.namespaces))
+    for step in steps:  # It grows as we go.
+        for source, reader in shard.dependents.of(step, hidden=False):
+            part = _tainted(reader, source, step.addresses[0]) if step.addresses else reader
+            if part not in found:
+                found[part] = None
+                steps.append(Selection([part], []))
+    return list(found)
+
+
+def _tainted(reader: Address, source: Address, deleted: Address) -> Address:
+    """The part of `reader` that derives from `deleted`: a map reads spans element by element."""
+    out, read = parse(reader), parse(source)
+    if not (out.is_span and read.is_span):
+        return reader
+    common = overlap(read.indices, parse(deleted).indices)
+    return out.at(out.indices[positions(read.indices, common)])
+
+
+class Survivor(NamedTuple):
+    address: Address
+    sources: list[Address]  # What it reads of the selection, if it is a dependent.
+    rest: list[Address]  # What is left of it, if it is a block that is selected in part.
+
+
+def affected(shard: Shard, selection: Selection) -> list[Survivor]:
+    """What must outlive the deletion: direct dependents, and the rest of each block it cuts."""
+    selected = Selected(selection)
+    reads: dict[Address, list[Address]] = {}
+    for source, reader in shard.dependents.of(selection, hidden=True):
+        if not selected.touches(reader):
+            reads.setdefault(reader, []).append(source)
+    survivors = [Survivor(reader, sources, []) for reader, sources in reads.items()]
+    for address in shard.catalog.select(selection, hidden=False) if shard.has_blocks else ():
+        if rest := selected.rest(address):
+            survivors.append(Survivor(address, [], rest))
+    return survivors
+
+
+def remove(shard: Shard, removal: Remove) -> list[Address]:
+    """Delete the selection, and return the addresses that lost their definitions or values."""
+    survivors = affected(shard, removal.selection)
+    for address, _, rest in survivors:
+        if rest and rest != [put.out for put in removal.splits.get(address, ())]:
+            raise HerdsError(f"{describe(address)} changed during a delete; call it again")
+    for address, sources, _ in survivors:
+        if sources and address in shard.values:  # Defined since the caller's first round.
+            shard.keep(address)
+    doomed = shard.catalog.select(removal.selection, hidden=True)
+    shard.erase(doomed)
+    selected = Selected(Selection(doomed, []))
+    views = [address for address in shard.transient if selected.touches(address)]
+    for address in views:
+        shard.transient.remove(address)
+        shard.values.pop(address, None)
+    for address, _, rest in survivors:
+        for put in removal.splits[address] if rest else ():
+            shard.define(put)
+    return doomed + views

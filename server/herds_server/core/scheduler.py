@@ -1,0 +1,160 @@
+"""Hands the graph's queue to the evaluator, a plan at a time, and takes in the outcomes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from herds_proto.errors import Fault
+from herds_proto.keys import Address
+from herds_proto.ops import Transform
+from herds_proto.values import Stored
+from herds_server.core.graph import Graph
+from herds_server.core.plan import Bounce, Failure, Irregular, Plan, Retry, Spawn
+from herds_server.core.shard import Shard
+from herds_server.core.trials import Trials
+
+_PLAN_RECIPES_MAX = 4096
+_TRANSIENT_SLACK = 64
+
+
+class Scheduler:
+    def __init__(
+        self, shard: Shard, graph: Graph, trials: Trials, spawn: Callable[[Spawn], None]
+    ) -> None:
+        self.kernels_run = 0
+        self._shard, self._graph, self._trials, self._spawn = shard, graph, trials, spawn
+        self._running: dict[bool, Plan] = {}  # By whether it is an errand.
+        # Bounced keys that follow from a failure, so that a long chain fails in linear time.
+        self._doomed: dict[Address, Fault] = {}
+        self._transient_max = _TRANSIENT_SLACK
+
+    def plans(self) -> list[Plan]:
+        """What the evaluator should start on now."""
+        graph, plans = self._graph, []
+        if graph.abandoned:
+            self._prune()
+        for errand, queue in ((False, graph.queue), (True, graph.errands)):
+            if queue and errand not in self._running:
+                recipes = [queue.popleft() for _ in range(min(len(queue), _PLAN_RECIPES_MAX))]
+                self._running[errand] = Plan(recipes, errand)
+                plans.append(self._running[errand])
+        if not graph.queued or len(self._shard.transient) > self._transient_max:
+            self._tidy()
+        return plans
+
+    def collect(self, plan: Plan) -> None:
+        """Take in the outcomes that a plan has gained since the last call."""
+        finished = plan.finished  # Read first: no outcome comes after it.
+        first, outcomes = plan.collected, plan.outcomes[plan.collected :]
+        plan.collected += len(outcomes)
+        self.kernels_run += len(outcomes)
+        queued = self._graph.queued
+        results: dict[Address, Stored] = {}
+        irregular: list[tuple[Transform, Irregular]] = []
+        for recipe, outcome in zip(plan.recipes[first : plan.collected], outcomes, strict=True):
+            if queued.get(recipe.out) is not recipe:  # It was deleted meanwhile.
+                continue
+            if isinstance(outcome, Irregular):
+                irregular.append((recipe, outcome))
+            else:
+                del queued[recipe.out]
+                results[recipe.out] = outcome
+        if finished and self._running.get(plan.errand) is plan:
+            del self._running[plan.errand]
+            self._graph.queue.extendleft(reversed(plan.recipes[plan.collected :]))
+        self.publish(results)
+        for recipe, surprise in irregular:
+            if queued.pop(recipe.out, None):
+                self._handle(recipe, surprise)
+
+    def publish(self, results: dict[Address, Stored]) -> None:
+        if results:
+            diverged = self._shard.accept(results)
+            self._trials.finish(results)
+            self._graph.arrived(list(results))
+            for address, fault in diverged.items():
+                self._graph.fail([address], fault)
+
+    def definitions_changed(self) -> None:
+        self._doomed.clear()
+
+    def refuse_queue(self, fault: Fault) -> None:
+        """Fail all that is waiting to run."""
+        queue, self._graph.queue = self._graph.queue, deque()
+        addresses = [r.out for r in queue if self._graph.queued.get(r.out) is r]
+        for address in addresses:
+            del self._graph.queued[address]
+        self._graph.fail(addresses, fault)
+
+    def obstacle(self) -> Plan | None:
+        """The running plan, if nobody needs the kernel in hand while others wait for it to end."""
+        plan = self._running.get(False)
+        if plan is None or not plan.cancelled or plan.collected == len(plan.recipes):
+            return None
+        current, *rest = queue = [*plan.recipes[plan.collected :], *self._graph.queue]
+        live = [recipe for recipe in queue if self._graph.queued.get(recipe.out) is recipe]
+        needed = self._graph.needed(live)
+        if live and live[0] is current and current.out in needed:
+            return None
+        return plan if any(recipe.out in needed for recipe in rest) else None
+
+    def _handle(self, recipe: Transform, outcome: Irregular) -> None:
+        shard, graph, address = self._shard, self._graph, recipe.out
+        match outcome:
+            case Bounce():
+                self.kernels_run -= 1
+                faults = (shard.failures.get(i) or self._doomed.get(i) for i in recipe.inputs)
+                if fault := next(filter(None, faults), None):
+                    self._doomed[address] = fault
+                    graph.note_failure(recipe)
+                    graph.fail([address], fault)
+                else:
+                    graph.demand([address])
+            case Retry():
+                self._trials.retry(address)
+                graph.demand([address])
+            case Failure(fault, lasting):
+                self._trials.finish([address])
+                if lasting and address in shard.recipes:
+                    shard.fail(address, fault)
+                else:
+                    self._doomed[address] = fault
+                    if address in shard.recipes:
+                        shard.barren.add(address)
+                graph.fail([address], fault)
+            case Spawn():
+                self._trials.finish([address])
+                graph.deferring.add(recipe.code)
+                self._spawn(outcome)
+
+    def _prune(self) -> None:
+        """Drop from the queue what nobody needs any more, once the evaluator has paused."""
+        graph = self._graph
+        if plan := self._running.get(False):
+            plan.cancelled = True
+            return
+        live = [recipe for recipe in graph.queue if graph.queued.get(recipe.out) is recipe]
+        needed = graph.needed(live)
+        graph.queue = deque(recipe for recipe in live if recipe.out in needed)
+        for recipe in live:
+            if recipe.out not in needed:
+                del graph.queued[recipe.out]
+        graph.abandoned = False
+
+    def _tidy(self) -> None:
+        """Free the views and ballots that have been used."""
+        shard, graph = self._shard, self._graph
+        if not graph.queued:
+            self._doomed.clear()
+            if graph.blocked and len(shard.transient) <= self._transient_max:
+                return
+            if not graph.blocked:
+                graph.deferring.clear()
+        if shard.transient:
+            needed = graph.needed(list(graph.queued.values()))
+            for address in shard.transient - needed - graph.queued.keys() - graph.blocked.keys():
+                shard.transient.remove(address)
+                shard.values.pop(address, None)
+                self._trials.discard(address)
+            self._transient_max = 2 * len(shard.transient) + _TRANSIENT_SLACK

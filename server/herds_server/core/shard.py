@@ -1,0 +1,324 @@
+"""One PE's keys: their recipes and values, and the rule that a key has one value.
+
+Each lasting change appends the record that repeats it to `records`, and `replay` applies one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
+from herds_proto.keys import Address, describe, pack, parse
+from herds_proto.ops import Builtin, Name, Put, Transform, Upload
+from herds_proto.spans import overlap
+from herds_proto.values import Large, Packed, Stored, same
+from herds_server.core.catalog import Catalog
+from herds_server.core.dependents import Dependents
+from herds_server.core.records import (
+    Erased,
+    Failed,
+    Landed,
+    Record,
+    Results,
+    ShardRecord,
+    Spawning,
+    Witnessed,
+)
+
+RECORD_BYTES = 48  # About what a small record takes in the journal.
+
+_BUILTIN_NAMES = {Builtin.ALIAS: "transfer", Builtin.PICK: "output", Builtin.CONCAT: "concat"}
+
+
+class Shard:
+    def __init__(self, rank: int, records: list[Record]) -> None:
+        self.rank = rank
+        self.records = records
+        # Beside the own keys' values, this holds copies of other PEs' and transient ones.
+        self.values: dict[Address, Stored] = {}
+        self.transient: set[Address] = set()  # Views into blocks, and ballots.
+        self.recipes: dict[Address, Transform] = {}
+        self.failures: dict[Address, Fault] = {}  # Keys whose own kernel failed.
+        self.barren: set[Address] = set()  # May be defined anew, yet are worth another try.
+        self.spawning: dict[Address, Spawning] = {}
+        self.forwards: dict[Address, Address] = {}  # The `Ref` that a key's kernel returned.
+        self.children: dict[Address, list[Address]] = {}  # What a key's kernel defined.
+        self.witnessed: dict[Address, Stored] = {}
+        self.codes: dict[int, Upload] = {code: Upload(code, n, None) for code, n in _builtins()}
+        self.names: dict[str, Name] = {}
+        self.catalog = Catalog()
+        self.dependents = Dependents(self._sources_of)
+        self.key_count = 0
+        self.has_blocks = False
+        self.dead_bytes = 0  # About how much of the journal a compaction would save.
+        self._prefix = pack(rank)
+
+    def owns(self, address: Address) -> bool:
+        return address.startswith(self._prefix, 1)
+
+    def defines(self, address: Address) -> bool:
+        """Whether this very address has a recipe or was put."""
+        return address in self.recipes or (
+            address in self.values and address not in self.transient and self.owns(address)
+        )
+
+    def view(self, address: Address) -> Transform | None:
+        """The recipe that cuts a key or span out of what holds it, if all of it is defined."""
+        place = parse(address)
+        if place.tag or not (self.has_blocks or place.is_span):
+            return None
+        sources = self.catalog.overlapping(address)
+        held = sum(len(overlap(place.indices, parse(source).indices)) for source in sources)
+        if not sources or held != len(place.indices):
+            return None
+        return Transform(address, Builtin.ASSEMBLE, tuple(sources))
+
+    # Definitions
+
+    def define(self, definition: Put | Transform) -> None:
+        """Accept a key, or do nothing if it has that definition already, or raise."""
+        address = definition.out
+        if type(definition) is Transform:
+            upload = self.codes.get(definition.code)  # type: ignore[arg-type]
+            if upload is None or definition.options is not None:
+                self._bind_names(definition)
+            else:
+                definition.code = upload.code  # One int object for all of its recipes.
+        if (
+            self.has_blocks
+            or address in self.values
+            or address in self.recipes
+            or not address.startswith(self._prefix, 1)
+            or _may_be_block(definition)
+        ) and not self._make_room(definition):
+            return
+        self._insert(definition)
+        self.records.append(definition)
+
+    def upload(self, upload: Upload) -> None:
+        if upload.code not in self.codes:
+            self.codes[upload.code] = upload
+            self.records.append(upload)
+            self.dead_bytes += getattr(upload.payload, "nbytes", 0)  # It may soon be.
+
+    def name(self, name: Name) -> None:
+        self.names[name.name] = name
+        self.records.append(name)
+
+    def _insert(self, definition: Put | Transform) -> None:
+        address = definition.out
+        if type(definition) is Put:
+            self.values[address] = definition.value
+        else:
+            self.recipes[address] = definition  # type: ignore[assignment]
+            self.dependents.fresh.append(address)
+        self.catalog.fresh.append(address)
+        self.key_count += 1
+
+    def _bind_names(self, recipe: Transform) -> None:
+        recipe.code, recipe.captures = self._bind(recipe.code, recipe.captures, recipe.out)
+        if (options := recipe.options) and options.validate is not None:
+            options.validate, options.validate_captures = self._bind(
+                options.validate, options.validate_captures, recipe.out
+            )
+
+    def _bind(self, code: int | str, captures: Any, out: Address) -> tuple[int, tuple[Any, ...]]:
+        if isinstance(code, str) and (name := self.names.get(code)):
+            return name.code, name.captures
+        if isinstance(code, int) and code in self.codes:
+            return code, captures
+        raise MissingKey(
+            f"{describe(out)} uses the transform {code!r}, which is not registered; "
+            "call register(fn, name=...) first"
+        )
+
+    def _make_room(self, definition: Put | Transform) -> bool:
+        """Whether to insert a definition that may clash with another."""
+        address = definition.out
+        if not self.owns(address):
+            raise ConfigError(f"{describe(address)} was sent to PE {self.rank}")
+        if not self.defines(address):
+            is_span = parse(address).is_span
+            if (is_span or self.has_blocks) and (held := self.catalog.overlapping(address)):
+                raise DuplicateKey(
+                    f"{describe(address)} cannot be defined: it overlaps {describe(held[0])}. "
+                    "Write a new version, or delete that first."
+                )
+            self.has_blocks |= is_span
+            return True
+        if self._is_replaceable(address):
+            self._drop(address)
+            return True
+        if not self._repeats(definition):
+            how = "a transform" if address in self.recipes else "a value"
+            raise DuplicateKey(
+                f"{describe(address)} is already defined differently, by {how}. "
+                "Write a new version, or delete the key first."
+            )
+        return False
+
+    def _is_replaceable(self, address: Address) -> bool:
+        if address in self.values or address in self.witnessed:
+            return False
+        recipe = self.recipes[address]
+        kernel = recipe.inputs[0] if recipe.code == Builtin.PICK and recipe.inputs else address
+        return address in self.barren or kernel in self.failures
+
+    def _repeats(self, new: Put | Transform) -> bool:
+        old = self.recipes.get(new.out)
+        if isinstance(new, Put):
+            return old is None and same(self.values[new.out], new.value)
+        return (
+            old is not None
+            and (old.code, old.inputs, _shape(old)) == (new.code, new.inputs, _shape(new))
+            and same([[*old.args], [*old.captures]], [[*new.args], [*new.captures]])
+        )
+
+    # Results
+
+    def accept(self, results: dict[Address, Stored]) -> dict[Address, Fault]:
+        """Store what recipes gave. Those that contradict a witness are taken out and returned."""
+        diverged = {
+            address: self.fail(address, Fault.of(_divergence(address)))
+            for address in (results if self.witnessed else ())
+            if address in self.witnessed and not same(results[address], self.witnessed[address])
+        }
+        for address in diverged:
+            del results[address]
+        self.values.update(results)
+        if self.transient:
+            results = {a: value for a, value in results.items() if a not in self.transient}
+        if results:
+            self.records.append(Results(results))
+        return diverged
+
+    def fail(self, address: Address, fault: Fault) -> Fault:
+        if address in self.recipes:
+            self._write(Failed(address, fault))
+        return fault
+
+    def spawn(self, spawning: Spawning) -> None:
+        self._write(spawning)
+        self.dead_bytes += RECORD_BYTES * len(spawning.definitions)
+
+    def land(self, landed: Landed) -> None:
+        self._write(landed)
+
+    def witness(self, addresses: Iterable[Address]) -> None:
+        """Note values that are about to leave. Only a large one can be lost and recomputed."""
+        sources = [
+            source
+            for address in addresses
+            for source in self._holders(address)
+            if type(self.values.get(source)) is Large
+        ]
+        if results := [s for s in sources if s in self.recipes and s not in self.witnessed]:
+            self._write(Witnessed(results))
+
+    def _holders(self, address: Address) -> list[Address]:
+        return self.catalog.overlapping(address) if address in self.transient else [address]
+
+    # Deletion
+
+    def keep(self, address: Address) -> None:
+        """Store a key by value, so that it needs its inputs no longer."""
+        if address not in self.recipes:
+            return
+        if address not in self.values:
+            raise HerdsError(f"{describe(address)} lost its value during a delete; call it again")
+        self._write(Put(address, self.values[address], parse(address).is_span))
+
+    def erase(self, addresses: list[Address]) -> None:
+        if addresses:
+            self._write(Erased(addresses))
+
+    def _drop(self, address: Address) -> None:
+        if not self.defines(address):
+            return
+        value = self.values.pop(address, None)
+        self.dead_bytes += 2 * RECORD_BYTES + _journalled_bytes([value])
+        if recipe := self.recipes.get(address):
+            self.dead_bytes += len(recipe.inputs) * len(address)
+            self.dead_bytes += _journalled_bytes((*recipe.args, *recipe.captures))
+            self.dependents.discard(address)
+            self.barren.discard(address)
+            for table in (
+                self.recipes,
+                self.failures,
+                self.spawning,
+                self.forwards,
+                self.children,
+                self.witnessed,
+            ):
+                table.pop(address, None)
+        self.catalog.discard(address)
+        self.key_count -= 1
+
+    def _sources_of(self, address: Address) -> tuple[Address, ...]:
+        inputs = self.recipes[address].inputs
+        return (*inputs, self.forwards[address]) if address in self.forwards else inputs
+
+    # The journal
+
+    def _write(self, record: ShardRecord) -> None:
+        self.replay(record)
+        self.records.append(record)
+
+    def replay(self, record: ShardRecord) -> None:
+        match record:
+            case Put() | Transform():
+                if record.out in self.values or record.out in self.recipes:
+                    self._drop(record.out)
+                self._insert(record)
+                if _may_be_block(record):
+                    self.has_blocks |= parse(record.out).is_span
+            case Results():
+                self.values.update(record.values)
+            case Upload():
+                self.codes[record.code] = record
+            case Name():
+                self.names[record.name] = record
+            case Failed():
+                self.spawning.pop(record.address, None)
+                self.values.pop(record.address, None)  # A lost value that came out differently.
+                self.failures[record.address] = record.fault
+            case Spawning():
+                self.spawning[record.address] = record
+            case Landed():
+                self.spawning.pop(record.address, None)
+                if record.children:
+                    self.children[record.address] = record.children
+                if record.forward:
+                    self.forwards[record.address] = record.forward
+                    self.dependents.fresh.append(record.address)
+            case Witnessed():
+                self.witnessed |= {a: self.values[a] for a in record.addresses if a in self.values}
+            case Erased():
+                for address in record.addresses:
+                    self._drop(address)
+
+
+def _builtins() -> Iterable[tuple[int, str]]:
+    return ((int(code), name) for code, name in _BUILTIN_NAMES.items())
+
+
+def _may_be_block(definition: Put | Transform) -> bool:
+    return definition.block if type(definition) is Put else definition.options is not None  # type: ignore[union-attr]
+
+
+def _shape(recipe: Transform) -> tuple[int, str]:
+    """The options that decide a recipe's value; the others only guard it."""
+    return (recipe.options.outputs, recipe.options.mapping) if recipe.options else (0, "")
+
+
+def _journalled_bytes(values: Iterable[Stored]) -> int:
+    return sum(value.nbytes for value in values if type(value) is Packed)
+
+
+def _divergence(address: Address) -> Diverged:
+    return Diverged(
+        f"{describe(address)} was lost, and its kernel now gives another value than the one "
+        "handed out before. Make the kernel deterministic (use herds.context().rng), then delete "
+        "the key and define it again."
+    )

@@ -1,0 +1,97 @@
+"""A shard as the fewest records that rebuild it, and the repairs that follow a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from herds_proto.errors import Fault, HerdsError
+from herds_proto.keys import Address, describe
+from herds_proto.ops import Builtin, Put, Transform
+from herds_proto.values import Large, Stored
+from herds_server.core.paging import larges_in, pages, weight
+from herds_server.core.records import Failed, Landed, Record, Results, Witnessed
+from herds_server.core.shard import Shard
+
+_BUILTIN_IDS_END = 1000
+
+
+def snapshot(shard: Shard, pinned_codes: set[int]) -> Iterator[list[Record]]:
+    """The shard as it is at this call, however it changes while the result is read."""
+    _forget_unused_code(shard, pinned_codes)
+    shard.dead_bytes = 0
+    first: list[Record] = [upload for upload in shard.codes.values() if upload.payload is not None]
+    first += shard.names.values()
+    last: list[Record] = [Witnessed(list(shard.witnessed))]
+    last += [Failed(address, fault) for address, fault in shard.failures.items()]
+    last += [
+        Landed(address, shard.forwards.get(address), shard.children.get(address, []))
+        for address in {**shard.forwards, **shard.children}
+    ]
+    last += shard.spawning.values()
+    values = shard.witnessed | shard.values
+    for address in shard.transient:
+        values.pop(address, None)
+    return _records(shard, first, shard.recipes.copy(), values, last)
+
+
+def _records(
+    shard: Shard,
+    first: list[Record],
+    recipes: dict[Address, Transform],
+    values: dict[Address, Stored],
+    last: list[Record],
+) -> Iterator[list[Record]]:
+    yield from _paged(first)
+    yield from _paged(list(recipes.values()))
+    addresses = list(values)
+    for page, _ in pages(list(values.values())):
+        records: list[Record] = [Results({a: values[a] for a in addresses[page] if a in recipes})]
+        records += [
+            Put(address, values[address], block=shard.has_blocks)
+            for address in addresses[page]
+            if address not in recipes and shard.owns(address)
+        ]
+        yield records
+    yield from _paged(last)
+
+
+def _paged(records: list[Record]) -> Iterator[list[Record]]:
+    return (records[page] for page, _ in pages(records, _record_weight))
+
+
+def _record_weight(record: Record) -> int:
+    if type(record) is Transform and len(record.inputs) < 8 and not record.args + record.captures:
+        return 256
+    return weight(record)
+
+
+def _forget_unused_code(shard: Shard, pinned: set[int]) -> None:
+    nested = (d for spawning in shard.spawning.values() for d in spawning.definitions)
+    used = pinned | {name.code for name in shard.names.values()}
+    used |= codes_of([*shard.recipes.values(), *nested])
+    for code in shard.codes.keys() - used:
+        if abs(code) > _BUILTIN_IDS_END:
+            del shard.codes[code]
+
+
+def codes_of(definitions: Iterable[object]) -> set[int]:
+    recipes = [definition for definition in definitions if type(definition) is Transform]
+    codes = {recipe.code for recipe in recipes}
+    checks = {recipe.options.validate for recipe in recipes if recipe.options}
+    return {code for code in codes | checks if isinstance(code, int)}
+
+
+def forget_lost_values(shard: Shard) -> None:
+    """Make lazy again each result whose file did not survive; a value that was put has failed."""
+    kinds = {Large, list}
+    for address in [a for a, value in shard.values.items() if type(value) in kinds]:
+        if all(large.present for large in larges_in([shard.values[address]])):
+            continue
+        del shard.values[address]
+        if address not in shard.recipes:
+            message = (
+                f"the file that held {describe(address)} is missing or damaged, and there is no "
+                "second copy. Put the value again."
+            )
+            shard.recipes[address] = Transform(address, Builtin.ALIAS)
+            shard.failures[address] = Fault.of(HerdsError(message))

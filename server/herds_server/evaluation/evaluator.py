@@ -1,0 +1,215 @@
+"""Works through a plan. It reads the shard's values and writes only to the plan."""
+
+from __future__ import annotations
+
+from functools import partial
+from mmap import mmap
+from typing import Any
+
+import msgspec
+
+from herds.kernel import KernelContext, current
+from herds_proto.errors import (
+    AttemptsFailed,
+    Fault,
+    HerdsError,
+    TransformError,
+    ValidationFailed,
+)
+from herds_proto.keys import INT64_MAX, Address, Ref, describe, owner, parse
+from herds_proto.ops import Builtin, Transform, Trial, Upload
+from herds_proto.values import FROZEN, Codec, FileStore, Stored, freeze, thaw
+from herds_server.core.plan import Bounce, Failure, Irregular, Outcome, Plan, Retry, Spawn, Tally
+from herds_server.core.records import Nested, Spawning
+from herds_server.core.shard import Shard
+from herds_server.evaluation import builtins
+from herds_server.evaluation.kernels import Kernels
+from herds_server.evaluation.library import Library, thawed
+from herds_server.evaluation.voting import NOT_THE_KERNELS_FAULT, Ballot, Judge, Rejected, Result
+from herds_server.worker import Interrupted
+
+_BUILTINS = frozenset(map(int, Builtin))
+_BOUNCE = Bounce()
+
+
+class Evaluator:
+    """One for each thread that runs plans."""
+
+    def __init__(
+        self, shard: Shard, npes: int, files: FileStore, tally: Tally, marker: mmap | bytearray
+    ) -> None:
+        """The address of each key goes into `marker` before its kernel runs."""
+        self._values, self._files, self._marker = shard.values, files, marker
+        self._context = KernelContext(shard.rank, npes, files)
+        self._library = Library(shard.codes)
+        self._judge = Judge(shard.rank, tally)
+        self._kernels = Kernels(self._context, self._library, files, self._judge)
+        self._codec = Codec(files)
+        self._decode_spawn = self._codec.decoder(tuple[list[Nested], list[Upload]])
+
+    def run(self, plan: Plan) -> None:
+        current.context = self._context
+        self._reset()
+        try:
+            self._run(plan)
+        finally:
+            self._marker[0] = 0
+            self._context.recipe = Transform(b"", 0)  # Or it would keep its arguments' files.
+
+    def _run(self, plan: Plan) -> None:
+        """The loop that every small task pays for, so the common case is spelled out."""
+        values, marker, context, files = self._values, self._marker, self._context, self._files
+        loaded, report = self._library.loaded, plan.outcomes.append
+        made: dict[Address, Stored] = {}
+        outcome: Outcome
+        for recipe in plan.recipes:
+            if plan.cancelled:
+                return
+            inputs = []
+            try:
+                for source in recipe.inputs:
+                    inputs.append(made[source] if source in made else values[source])
+            except KeyError:
+                report(_BOUNCE)
+                continue
+            address = recipe.out
+            marker[: len(address)] = address
+            context.recipe = recipe
+            try:
+                if recipe.options is not None or recipe.code in _BUILTINS:
+                    outcome = self._run_unusual(recipe, inputs)
+                else:
+                    inputs += recipe.args
+                    for value in inputs:
+                        if type(value) in FROZEN:
+                            inputs = thawed(inputs)
+                            break
+                    captures: Any = recipe.captures
+                    for value in captures:
+                        if type(value) in FROZEN:
+                            captures = thawed(captures)
+                            break
+                    value = loaded(recipe.code).bind(captures)(*inputs)
+                    kind = type(value)
+                    if context.definitions or kind is Ref:
+                        outcome = _outcome(address, self._kernels.result(value))
+                    elif kind is float or (kind is int and -INT64_MAX <= value <= INT64_MAX):
+                        made[address] = value
+                        report(value)
+                        continue
+                    else:
+                        outcome = freeze(value, files)
+            except Interrupted:
+                raise
+            except BaseException as error:
+                outcome = self._failure(recipe, error)
+                self._reset()
+            if not isinstance(outcome, Irregular):
+                made[address] = outcome
+            report(outcome)
+
+    def _reset(self) -> None:
+        context = self._context
+        context.pe, context.attempt, context.replica = context.host, 0, 0
+        context.seeded, context.elements_done = None, None
+        context.definitions, context.uploads = [], {}
+
+    def _run_unusual(self, recipe: Transform, inputs: list[Any]) -> Outcome:
+        outcome: Outcome
+        match recipe.code:
+            case Builtin.ALIAS:
+                return inputs[0]  # type: ignore[no-any-return]
+            case Builtin.PICK:
+                picked = inputs[0][recipe.args[0]]
+                if type(picked) is list:
+                    return _outcome(recipe.out, Result(None, picked[0], [], []))
+                return picked  # type: ignore[no-any-return]
+            case Builtin.ASSEMBLE:
+                return builtins.cut(recipe, inputs, self._files)
+            case Builtin.CONCAT:
+                return builtins.concat(recipe, inputs, self._files)
+            case Builtin.TRIAL:
+                outcome = self._trial(recipe.args[0], inputs)
+            case Builtin.VOTE:
+                outcome = self._vote(recipe, inputs)
+            case _:
+                outcome = _outcome(recipe.out, self._kernels.accepted(recipe, inputs))
+        self._reset()
+        return outcome
+
+    # Spread replicas. A ballot travels as the bundle [digest, value, forward, definitions, files],
+    # or as [fault] if the kernel raised.
+
+    def _trial(self, trial: Trial, inputs: list[Stored]) -> Stored:
+        recipe = trial.recipe
+        assert recipe.options is not None
+        self._marker[: len(recipe.out)] = recipe.out
+        self._context.pe = owner(recipe.out)
+        once = partial(self._kernels.once, recipe, inputs)
+        _, digest, result = self._judge.cast(once, trial.attempt, trial.replica, recipe.options)
+        if isinstance(result, BaseException):
+            return [msgspec.msgpack.encode(self._raised(TransformError, recipe, "", result))]
+        encoded, files = self._codec.encode((result.definitions, result.uploads))
+        return [digest, result.value, result.forward, freeze(encoded, self._files), [*files]]
+
+    def _vote(self, vote: Transform, bundles: list[Any]) -> Outcome:
+        recipe, attempt = vote.args
+        self._context.recipe = recipe
+        ballots = [self._ballot(owner(a), b) for a, b in zip(vote.inputs, bundles, strict=True)]
+        validate = partial(self._kernels.validate, recipe)
+        result = self._judge.decide(ballots, attempt, recipe.options, validate)
+        return _outcome(recipe.out, result) if result else Retry()
+
+    def _ballot(self, pe: int, bundle: list[Any]) -> Ballot:
+        if len(bundle) == 1:
+            return Ballot(pe, b"", msgspec.msgpack.decode(bundle[0], type=Fault).error())
+        digest, value, forward, encoded, _ = bundle
+        (definitions, uploads), _ = self._decode_spawn(thaw(encoded))
+        return Ballot(pe, digest, Result(value, forward, definitions, uploads))
+
+    # Errors
+
+    def _failure(self, recipe: Transform, error: BaseException) -> Failure:
+        if recipe.code in (Builtin.TRIAL, Builtin.VOTE):
+            recipe = recipe.args[0].recipe if recipe.code == Builtin.TRIAL else recipe.args[0]
+        if isinstance(error, NOT_THE_KERNELS_FAULT):
+            message = f"{self._subject(recipe)} cannot run: {error}"
+            return Failure(Fault(type(error).__name__, message), lasting=False)
+        if isinstance(error, Rejected):
+            if cause := error.__cause__:
+                return Failure(self._raised(AttemptsFailed, recipe, f": {error}", cause))
+            message = (
+                f"{self._subject(recipe)} gave no acceptable result: {error}. Check that the "
+                "kernel is deterministic, and see cluster.status() for a PE with many mismatches."
+            )
+            return Failure(Fault.of(ValidationFailed(message)))
+        # A package may yet be installed.
+        lasting = not isinstance(error, ModuleNotFoundError)
+        return Failure(self._raised(TransformError, recipe, "", error), lasting)
+
+    def _raised(
+        self, kind: type[HerdsError], recipe: Transform, detail: str, error: BaseException
+    ) -> Fault:
+        return Fault.raised(kind, f"{self._subject(recipe)}{detail}", without_our_frames(error))
+
+    def _subject(self, recipe: Transform) -> str:
+        place, done = parse(recipe.out), self._context.elements_done
+        address = recipe.out
+        if done is not None and len(done) < len(place.indices):
+            address = place.at(place.indices[len(done)])
+        return f"{self._library.name(recipe.code)}, computing {describe(address)},"
+
+
+def _outcome(address: Address, result: Result) -> Outcome:
+    if result.definitions or result.forward:
+        spawning = Spawning(address, result.value, result.forward, result.definitions)
+        return Spawn(spawning, result.uploads)
+    return result.value  # type: ignore[no-any-return]
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    """Start the traceback at the user's code."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("herds_server."):
+        frames = frames.tb_next
+    return error.with_traceback(frames)

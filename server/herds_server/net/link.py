@@ -1,0 +1,123 @@
+"""The node's end of the Link service, and the shortcut that its own programs take."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from herds.session.line import Line
+from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
+from herds_proto.link.stream import PYTHON
+from herds_proto.link.window import PROTOCOL
+from herds_proto.v1 import link_pb2, link_pb2_grpc
+from herds_server.core.connection import Connection
+from herds_server.core.core import Core, FileMissing
+
+
+class LinkService(link_pb2_grpc.LinkServicer):
+    def __init__(
+        self, rank: int, npes: int, core: Awaitable[Core], turn: Callable[[], None]
+    ) -> None:
+        """`core` is ready once the node has recovered; until then callers wait."""
+        self._rank, self._npes, self._core, self._turn = rank, npes, core, turn
+
+    async def Open(self, requests: Any, context: Any) -> None:  # type: ignore[override]
+        first = await context.read()
+        if first is grpc.aio.EOF:
+            return
+        fault = self._check(first.greeting) or await self._serve(first.greeting.sender, context)
+        if fault:
+            rejection = link_pb2.Rejection(kind=fault.kind, message=fault.message)
+            await context.write(link_pb2.OpenResponse(rejection=rejection))
+
+    def _check(self, greeting: link_pb2.Greeting) -> Fault | None:
+        error: HerdsError | None = None
+        if greeting.protocol != PROTOCOL:
+            error = VersionMismatch(
+                f"PE {self._rank} speaks protocol {PROTOCOL} and its caller {greeting.protocol}; "
+                "install the same release of HERDS on both"
+            )
+        elif greeting.python != PYTHON:
+            error = VersionMismatch(
+                f"PE {self._rank} runs Python {PYTHON} and its caller {greeting.python:.20}, and "
+                f"code cannot travel between them; run the caller with python{PYTHON}"
+            )
+        elif (greeting.rank, greeting.npes) != (self._rank, self._npes):
+            error = ConfigError(
+                f"the address of PE {greeting.rank} of {greeting.npes} leads to PE {self._rank} of "
+                f"{self._npes}; the peers files of the caller and the node differ"
+            )
+        return Fault.of(error) if error else None
+
+    async def _serve(self, sender: bytes, context: Any) -> Fault | None:
+        core = await asyncio.shield(self._core)
+        work = asyncio.Event()
+        connection = core.open(sender, work.set)
+        reader = asyncio.create_task(self._read(core, connection, context))
+        try:
+            while not connection.closed:
+                work.clear()
+                if receipt := connection.take():
+                    await context.write(link_pb2.OpenResponse(**receipt._asdict()))
+                else:
+                    await work.wait()
+        finally:
+            reader.cancel()
+            core.close(connection)
+            self._turn()
+        return connection.rejection
+
+    async def _read(self, core: Core, connection: Connection, context: Any) -> None:
+        try:
+            with contextlib.suppress(FileMissing):
+                while (request := await context.read()) is not grpc.aio.EOF:
+                    batches = [(batch.sequence, batch.operations) for batch in request.batches]
+                    core.receive(connection, batches, request.heard)
+                    self._turn()
+        except HerdsError as error:
+            connection.rejection = Fault.of(error)
+        except Exception as error:
+            where = f"PE {self._rank}, reading a message,"
+            connection.rejection = Fault.raised(HerdsError, where, error)
+        finally:
+            core.close(connection)
+
+
+class Shortcut:
+    """Carries a line to the core of the same process."""
+
+    def __init__(self, line: Line, sender: bytes, core: Core, turn: Callable[[], None]) -> None:
+        self._line, self._sender, self._core, self._turn = line, sender, core, turn
+        self._loop = asyncio.get_running_loop()
+        self._delivery_is_due = False
+        self._connection = core.open(sender, self._deliver_soon)
+
+    def wake(self) -> None:
+        if self._connection.closed:
+            self._connection = self._core.open(self._sender, self._deliver_soon)
+        batches, heard = self._line.take()
+        if batches:
+            self._core.receive(
+                self._connection, [(b.sequence, b.operations) for b in batches], heard
+            )
+            self._turn()
+            self._loop.call_soon(self.wake)
+
+    async def close(self) -> None:
+        self._core.close(self._connection)
+
+    def _deliver_soon(self) -> None:
+        if not self._delivery_is_due:
+            self._delivery_is_due = True
+            self._loop.call_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_is_due = False
+        while receipt := self._connection.take():
+            self._line.receive(receipt)
+        if self._connection.rejection:
+            self._line.lost(self._connection.rejection)

@@ -1,0 +1,237 @@
+"""A running node: the core, on an event loop, with real streams, threads, time and disk."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from herds.session.session import Session
+from herds_proto import ops
+from herds_proto.errors import ConfigError, Fault, HerdsError, TransformError
+from herds_proto.keys import describe
+from herds_proto.link.channels import listen
+from herds_proto.v1.link_pb2_grpc import add_LinkServicer_to_server
+from herds_proto.values import Codec, FileStore
+from herds_server.config import NodeConfig
+from herds_server.core.connection import Connection
+from herds_server.core.core import Core
+from herds_server.core.peer import Peer
+from herds_server.core.plan import Plan
+from herds_server.evaluation.evaluator import Evaluator
+from herds_server.net.files import add_file_service
+from herds_server.net.link import LinkService
+from herds_server.net.peers import InsideNetwork, PeerStream
+from herds_server.programs import Programs
+from herds_server.storage.durability import Durability
+from herds_server.storage.memory import Spiller, default_memory_limit
+from herds_server.storage.running import STRIKES_MAX, Running
+from herds_server.tuning import tune_process
+from herds_server.worker import Worker
+
+_TICK_S = 0.5
+_POLL_S_MIN, _POLL_S_MAX = 0.001, 0.016
+_KEY_BYTES = 500  # What a key may take of the memory limit, since keys cannot spill.
+
+_logger = logging.getLogger(__name__)
+
+
+def serve(config: NodeConfig) -> None:
+    """Run a node until SIGTERM or SIGINT. Raises HerdsError if it cannot start or go on."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"herds-node {config.rank}: %(message)s"))
+    logger = logging.getLogger("herds_server")
+    logger.addHandler(handler)
+    logger.setLevel(logging.WARNING if config.scratch else logging.INFO)
+    logger.propagate = False
+    uvloop.run(_serve(config))
+    # A kernel may still be running, in native code that would crash or hold up a normal exit.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+async def _serve(config: NodeConfig) -> None:
+    await Node(config).run()
+
+
+class Node:
+    def __init__(self, config: NodeConfig) -> None:
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._stopping: asyncio.Future[HerdsError | None] = self._loop.create_future()
+        self._recovered: asyncio.Future[Core] = self._loop.create_future()
+        self._memory_limit = config.memory_limit or default_memory_limit(config.nodes_on_host)
+        try:
+            self._files = FileStore(config.data_dir / "values")
+        except OSError as error:
+            raise ConfigError(f"cannot use the data directory {config.data_dir}: {error}") from None
+        self._journal = Durability(
+            config.data_dir,
+            rank=config.rank,
+            peers=config.peers,
+            scratch=config.scratch,
+            files=self._files,
+            on_progress=self._on_journal_progress,
+            on_fatal=self._stop,
+        )
+        self._spiller = Spiller(config.data_dir, self._memory_limit // 4)
+        self._spiller.attach(self._files)
+        self._running = Running(config.data_dir)
+        self._streams: list[PeerStream] = []
+        self._networks: list[InsideNetwork] = []
+        self._lanes: dict[bool, tuple[Worker, Evaluator]] = {}
+        self._polls: dict[Plan, asyncio.TimerHandle] = {}
+        self._compaction: asyncio.Future[None] | None = None
+        self._turning = False
+
+    async def run(self) -> None:
+        config = self._config
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._stop, None)
+        server = listen(config.peers, config.rank, config.bind)
+        link = LinkService(config.rank, config.npes, self._recovered, self.turn)
+        add_LinkServicer_to_server(link, server)
+        add_file_service(server, self._files)
+        self._journal.add_service(server)
+        await server.start()
+        life = asyncio.create_task(self._live())
+        try:
+            endings: list[asyncio.Future[Any]] = [life, self._stopping]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if life.done():
+                life.result()
+        finally:
+            life.cancel()
+            self._running.clear()
+            await self._journal.close()
+            await server.stop(None)
+            await asyncio.gather(
+                *(stream.close() for stream in self._streams),
+                *(network.aclose() for network in self._networks),
+            )
+            self._running.clear()
+            self._spiller.close()
+        if error := self._stopping.result():
+            raise error
+
+    async def _live(self) -> None:
+        await self._recover()
+        _logger.info("serving %d keys, epoch %d", self._core.shard.key_count, self._journal.epoch)
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._core.tick()
+            self._spiller.reclaim()
+            self._collect_files()
+            self.turn()
+            self._compact()
+
+    async def _recover(self) -> None:
+        config = self._config
+        payloads = await self._journal.recover()
+        tune_process()
+        core = self._core = Core(
+            config.rank,
+            config.npes,
+            host=self,
+            journal=self._journal,
+            codec=Codec(self._files),
+            node_timeout=config.peers.node_timeout,
+            keys_max=self._memory_limit // _KEY_BYTES,
+        )
+        core.recover(payloads)
+        self._files.sweep()
+        if culprit := self._running.culprit():
+            message = (
+                f"the kernel of {describe(culprit)} was running each of the {STRIKES_MAX} times "
+                f"that PE {config.rank} died, so it is not tried again. It may crash, or need too "
+                "much memory; mend it and define the key anew."
+            )
+            _logger.warning("%s", message)
+            core.give_up(culprit, Fault.of(TransformError(message)))
+        self._programs = Programs(config.rank, self.open_session(), self.turn)
+        self._recovered.set_result(core)
+        self.turn()
+
+    def open_session(self) -> Session:
+        self._networks.append(InsideNetwork(self._config, self._files, self._core, self.turn))
+        return Session(self._config.npes, self._networks[-1])
+
+    def turn(self) -> None:
+        if not self._turning and not self._stopping.done():
+            self._turning = True
+            try:
+                self._core.turn()
+            finally:
+                self._turning = False
+
+    def _on_journal_progress(self) -> None:
+        if self._recovered.done():
+            self._loop.call_soon(self.turn)
+
+    def _stop(self, error: HerdsError | None) -> None:
+        if not self._stopping.done():
+            self._stopping.set_result(error)
+
+    def _collect_files(self) -> None:
+        """Unlink the files of deleted values, once no journal that could be replayed needs them."""
+        if digests := self._files.garbage():
+            self.turn()
+            self._journal.release(digests)
+            collect = partial(self._loop.run_in_executor, None, self._files.collect, digests)
+            self._core.gate.once_durable.append(collect)  # type: ignore[arg-type]
+
+    def _compact(self) -> None:
+        if self._compaction and self._compaction.done():
+            compaction, self._compaction = self._compaction, None
+            compaction.result()
+        if self._compaction is None and self._core.wants_compaction:
+            self._compaction = asyncio.ensure_future(self._journal.compact(self._core.snapshot()))
+
+    # The core's host
+
+    def connect(self, peer: Peer) -> PeerStream:
+        self._streams.append(PeerStream(peer, self._config, self._files, self.turn))
+        return self._streams[-1]
+
+    def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None:
+        self._programs.handle(connection, request)
+
+    def execute(self, plan: Plan) -> None:
+        if plan.errand not in self._lanes:
+            marker = bytearray(len(self._running.marker)) if plan.errand else self._running.marker
+            core = self._core
+            self._lanes[plan.errand] = (
+                Worker("herds-errands" if plan.errand else "herds-kernels"),
+                Evaluator(core.shard, self._config.npes, self._files, core.tally, marker),
+            )
+        worker, evaluator = self._lanes[plan.errand]
+        if len(plan.recipes) > 1:
+            self._polls[plan] = self._loop.call_later(_POLL_S_MIN, self._poll, plan, _POLL_S_MIN)
+        then = partial(self._loop.call_soon_threadsafe, self._finish, plan)
+        worker.submit(plan, partial(evaluator.run, plan), then)  # type: ignore[arg-type]
+
+    def interrupt(self, plan: Plan) -> None:
+        self._lanes[plan.errand][0].interrupt(plan)
+
+    def _poll(self, plan: Plan, delay: float) -> None:
+        """Pick up early outcomes, which would otherwise wait for a slow kernel after them."""
+        fresh = len(plan.outcomes) - plan.collected
+        # Look soon again if kernels take about that long, and seldom if much less or much more.
+        delay = _POLL_S_MIN if 0 < fresh < 64 else min(2 * delay, _POLL_S_MAX)
+        self._polls[plan] = self._loop.call_later(delay, self._poll, plan, delay)
+        if fresh:
+            self._core.collect(plan)
+            self.turn()
+
+    def _finish(self, plan: Plan) -> None:
+        if poll := self._polls.pop(plan, None):
+            poll.cancel()
+        plan.finished = True
+        self._core.collect(plan)
+        self.turn()

@@ -1,0 +1,167 @@
+"""Runs this node's rank of each program, on a thread of its own beside the kernels'."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from herds.kernel import current
+from herds.program.context import ProgramContext
+from herds.program.mailbox import Letter
+from herds.session.session import Session
+from herds_proto import ops
+from herds_proto.errors import Fault, HerdsError, NodeLost, ProgramError, VersionMismatch
+from herds_proto.values import Stored, freeze
+from herds_server.core.connection import Connection
+from herds_server.evaluation.evaluator import without_our_frames
+from herds_server.evaluation.library import Library, thawed
+from herds_server.worker import Interrupted, Worker
+
+_GRACE_S = 0.5  # For an aborted rank to notice by itself, before it is interrupted.
+_LAST_DELIVERY_S = 2.0
+_RUNS_REMEMBERED = 64
+_EARLY_RUNS_MAX = 4
+
+
+class _Rank:
+    """One run on this node, and its mailbox."""
+
+    def __init__(self, run: int, session: Session, pe: int) -> None:
+        self.pe, self.npes = pe, session.npes
+        self.letters: SimpleQueue[Letter | None] = SimpleQueue()
+        self.abort: Fault | None = None
+        self.outcome: Stored | Fault = None
+        self.started = self.succeeded = False
+        self._run, self._session = run, session
+
+    def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
+        self._check()
+        self._session.tell(pe, ops.Mail(self._run, self.pe, header, list(buffers)))
+
+    def receive(self, *, block: bool) -> Letter | None:
+        self._check()
+        try:
+            letter = self.letters.get(block)
+        except Empty:
+            return None
+        self._check()
+        return letter
+
+    def publish(self) -> None:
+        self._check()
+        self._session.publish()
+
+    def _check(self) -> None:
+        if self.abort:
+            raise Interrupted
+
+
+class Programs:
+    """Its public methods run on the event loop, and call `turn` when they reply later."""
+
+    def __init__(self, rank: int, session: Session, turn: Callable[[], None]) -> None:
+        self._pe, self._session, self._turn = rank, session, turn
+        self._loop = asyncio.get_running_loop()
+        self._worker = Worker("herds-program")
+        self._uploads: dict[int, ops.Upload] = {}
+        self._library = Library(self._uploads)
+        self._ranks: dict[int, _Rank] = {}
+        self._ended: deque[int] = deque(maxlen=_RUNS_REMEMBERED)
+        self._running: _Rank | None = None
+        session.on_break = self._on_break
+
+    def handle(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None:
+        if request.run in self._ended:
+            return
+        rank = self._ranks.get(request.run) or self._expect(request.run)
+        match request:
+            case ops.Mail():
+                rank.letters.put(Letter(request.source, request.header, request.buffers))
+            case ops.Abort():
+                self._abort(rank)
+            case ops.Run():
+                rank.started = True
+                connection.calls[request.id] = partial(self._abort, rank)
+                done = partial(self._done, connection, request, rank)
+                self._worker.submit(
+                    rank, partial(self._run, rank, request), partial(self._wind_up, rank, done)
+                )
+
+    def _expect(self, run: int) -> _Rank:
+        """Another rank's first letter can come before our own `Run`, which may never come."""
+        early = [other for other, rank in self._ranks.items() if not rank.started]
+        for other in early[:-_EARLY_RUNS_MAX]:
+            del self._ranks[other]
+        self._ranks[run] = _Rank(run, self._session, self._pe)
+        return self._ranks[run]
+
+    def _on_break(self, fault: Fault) -> None:
+        for rank in self._ranks.values():
+            if rank.started:  # Letters may have been lost.
+                self._abort(rank, fault)
+
+    def _abort(self, rank: _Rank, fault: Fault | None = None) -> None:
+        if rank.abort is None:
+            rank.abort = fault or Fault.of(ProgramError(f"rank {self._pe} was aborted"))
+            rank.letters.put(None)
+            with self._session.lock:
+                if self._running is rank:
+                    self._session.stop(Interrupted)
+            self._loop.call_later(_GRACE_S, self._interrupt, rank)
+
+    def _interrupt(self, rank: _Rank) -> None:
+        if self._running is rank:
+            self._worker.interrupt(rank)
+            self._loop.call_later(_GRACE_S, self._interrupt, rank)
+
+    def _done(self, connection: Connection, request: ops.Run, rank: _Rank) -> None:
+        del self._ranks[request.run]
+        self._ended.append(request.run)
+        if isinstance(rank.outcome, Fault):
+            connection.fail(request.id, rank.outcome)
+        else:
+            connection.answer(request.id, [rank.outcome])
+        self._turn()
+
+    # The program's thread
+
+    def _run(self, rank: _Rank, request: ops.Run) -> None:
+        self._running = rank
+        try:
+            if rank.abort:
+                raise Interrupted
+            context = current.context = ProgramContext(self._session, rank)
+            self._uploads.clear()
+            self._uploads[request.program.code] = request.program
+            program = self._library.function(request.program.code, request.captures)
+            result = program(context, *thawed(request.args))
+            rank.outcome = freeze(result, self._session.network.files)
+            context.flush()
+            context.finish()
+        except Interrupted:
+            rank.outcome = rank.abort
+        except (NodeLost, VersionMismatch) as error:
+            rank.outcome = Fault.of(error)
+        except BaseException as error:
+            where = f"{request.program.name}, on rank {self._pe},"
+            rank.outcome = Fault.raised(ProgramError, where, without_our_frames(error))
+        else:
+            rank.succeeded = True
+
+    def _wind_up(self, rank: _Rank, done: Callable[[], None]) -> None:
+        with self._session.lock:
+            self._running = self._session.halt = None
+        if not rank.succeeded:
+            rank.outcome = rank.outcome if isinstance(rank.outcome, Fault) else rank.abort
+            # A failed run keeps the keys that it defined, and leaves the next no refusals.
+            with contextlib.suppress(HerdsError):
+                self._session.publish(_LAST_DELIVERY_S)
+            with contextlib.suppress(HerdsError):
+                self._session.raise_refusal()
+        current.context = None
+        self._loop.call_soon_threadsafe(done)
