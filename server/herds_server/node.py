@@ -32,7 +32,7 @@ from herds_server.programs import Programs
 from herds_server.storage.durability import Durability
 from herds_server.storage.memory import Spiller, default_memory_limit
 from herds_server.storage.running import STRIKES_MAX, Running
-from herds_server.tuning import tune_process
+from herds_server.tuning import Heap, tune_interpreter
 from herds_server.worker import Worker
 
 _TICK_S = 0.5
@@ -67,6 +67,7 @@ class Node:
         self._stopping: asyncio.Future[HerdsError | None] = self._loop.create_future()
         self._recovered: asyncio.Future[Core] = self._loop.create_future()
         self._memory_limit = config.memory_limit or default_memory_limit(config.nodes_on_host)
+        self._heap = Heap(self._memory_limit)
         try:
             self._files = FileStore(config.data_dir / "values")
         except OSError as error:
@@ -127,6 +128,7 @@ class Node:
             await asyncio.sleep(_TICK_S)
             self._core.tick()
             self._spiller.reclaim()
+            self._heap.tick()
             self._collect_files()
             self.turn()
             self._compact()
@@ -134,7 +136,7 @@ class Node:
     async def _recover(self) -> None:
         config = self._config
         payloads = await self._journal.recover()
-        tune_process()
+        tune_interpreter()
         core = self._core = Core(
             config.rank,
             config.npes,
