@@ -18,7 +18,7 @@ from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.blocks import Scalars, assemble
 from herds_proto.code import Code, Registered
-from herds_proto.keys import Address, Field, KeyRange, Ref, by_owner, check_field, parse
+from herds_proto.keys import Address, Field, KeyRange, Ref, by_owner, check_field, parse, ref_to
 from herds_proto.reports import KeyInfo
 from herds_proto.values import FROZEN, FileStore, Large, freeze, thaw
 
@@ -98,7 +98,8 @@ class Context(Definitions):
     def inspect(self, key: KeyLike, *, pe: int | None = None) -> KeyInfo:
         """A key's state, kernel, inputs and size. It evaluates nothing."""
         ref = self._locate(key, pe)
-        return msgspec.convert(self._session.ask(ref.pe, ops.Inspect, [ref.address])[0], KeyInfo)
+        info = msgspec.convert(self._session.ask(ref.pe, ops.Inspect, [ref.address])[0], KeyInfo)
+        return msgspec.structs.replace(info, inputs=tuple(map(ref_to, info.inputs)))
 
     def delete(
         self,

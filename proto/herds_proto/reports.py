@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
-
-from herds_proto.keys import Address
 
 State: TypeAlias = Literal["undefined", "lazy", "waiting", "scheduled", "stored", "failed"]
 
@@ -14,7 +12,7 @@ State: TypeAlias = Literal["undefined", "lazy", "waiting", "scheduled", "stored"
 class KeyInfo(Struct, frozen=True):
     state: State
     kernel: str = ""  # Empty for a key that is defined by value.
-    inputs: tuple[Address, ...] = ()
+    inputs: tuple[Any, ...] = ()  # `Ref`s, which travel as addresses.
     nbytes: int = 0
     error: str = ""
 

@@ -18,6 +18,7 @@ from herds_proto.errors import ConfigError, Fault, HerdsError, TransformError
 from herds_proto.keys import describe
 from herds_proto.link.channels import listen
 from herds_proto.v1.link_pb2_grpc import add_LinkServicer_to_server
+from herds_proto.v1.store_pb2_grpc import add_StoreServicer_to_server
 from herds_proto.values import Codec, FileStore
 from herds_server.config import NodeConfig
 from herds_server.core.connection import Connection
@@ -25,9 +26,11 @@ from herds_server.core.core import Core
 from herds_server.core.peer import Peer
 from herds_server.core.plan import Plan
 from herds_server.evaluation.evaluator import Evaluator
+from herds_server.net.discovery import Health, Reflection
 from herds_server.net.files import add_file_service
 from herds_server.net.link import LinkService
 from herds_server.net.peers import InsideNetwork, PeerStream
+from herds_server.net.store import StoreService
 from herds_server.programs import Programs
 from herds_server.storage.durability import Durability
 from herds_server.storage.memory import Spiller, default_memory_limit
@@ -85,7 +88,7 @@ class Node:
         self._spiller.attach(self._files)
         self._running = Running(config.data_dir)
         self._streams: list[PeerStream] = []
-        self._networks: list[InsideNetwork] = []
+        self._networks: dict[Session, InsideNetwork] = {}
         self._lanes: dict[bool, tuple[Worker, Evaluator]] = {}
         self._polls: dict[Plan, asyncio.TimerHandle] = {}
         self._compaction: asyncio.Future[None] | None = None
@@ -100,8 +103,12 @@ class Node:
         add_LinkServicer_to_server(link, server)
         add_file_service(server, self._files)
         self._journal.add_service(server)
+        add_StoreServicer_to_server(StoreService(self, self._recovered), server)
+        server.add_generic_rpc_handlers([Reflection()])
+        health = Health(server)
+        await health.report(serving=False)
         await server.start()
-        life = asyncio.create_task(self._live())
+        life = asyncio.create_task(self._live(health))
         try:
             endings: list[asyncio.Future[Any]] = [life, self._stopping]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -114,15 +121,16 @@ class Node:
             await server.stop(None)
             await asyncio.gather(
                 *(stream.close() for stream in self._streams),
-                *(network.aclose() for network in self._networks),
+                *(network.aclose() for network in self._networks.values()),
             )
             self._running.clear()
             self._spiller.close()
         if error := self._stopping.result():
             raise error
 
-    async def _live(self) -> None:
+    async def _live(self, health: Health) -> None:
         await self._recover()
+        await health.report(serving=True)
         _logger.info("serving %d keys, epoch %d", self._core.shard.key_count, self._journal.epoch)
         while True:
             await asyncio.sleep(_TICK_S)
@@ -161,8 +169,13 @@ class Node:
         self.turn()
 
     def open_session(self) -> Session:
-        self._networks.append(InsideNetwork(self._config, self._files, self._core, self.turn))
-        return Session(self._config.npes, self._networks[-1])
+        network = InsideNetwork(self._config, self._files, self._core, self.turn)
+        session = Session(self._config.npes, network)
+        self._networks[session] = network
+        return session
+
+    async def close_session(self, session: Session) -> None:
+        await self._networks.pop(session).aclose()
 
     def turn(self) -> None:
         if not self._turning and not self._stopping.done():

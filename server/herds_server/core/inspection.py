@@ -44,8 +44,14 @@ class Inspection:
                 return KeyInfo("undefined")
             address = next((s for s in view.inputs if s not in shard.values), view.inputs[0])
         recipe, fault = shard.recipes.get(address), shard.failures.get(address)
+        state = self._state(address)
+        if recipe and recipe.code == ops.Builtin.PICK and recipe.inputs[0] in shard.recipes:
+            # One of several outputs: the kernel, and its failure, are the hidden joint key's.
+            joint = recipe.inputs[0]
+            recipe, fault = shard.recipes[joint], fault or shard.failures.get(joint)
+            state = "failed" if fault else state
         return KeyInfo(
-            self._state(address),
+            state,
             kernel=shard.codes[int(recipe.code)].name if recipe else "",
             inputs=recipe.inputs[:_INPUTS_SHOWN_MAX] if recipe else (),
             nbytes=_nbytes(shard.values[address]) if address in shard.values else 0,
