@@ -140,6 +140,8 @@ class Definitions(ABC):
         options = self._options(device, replicas, spread, retries)
         options.mapping = "vectorized" if vectorized else "each"
         size = ARRAY_CHUNK_KEYS if vectorized else _SPREAD_CHUNK_KEYS if spread else LIST_CHUNK_KEYS
+        if any(source.overlaps(target) for source in ranges):
+            size = 1  # A recurrence: a chunk would wait for itself.
         fn, args = self._frozen(fn, 0), tuple(args)
         for _, (chunk, *read) in chunks([target, *ranges], self.npes, size):
             spans = (span.address for span in read)

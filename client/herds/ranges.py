@@ -11,6 +11,7 @@ import numpy as np
 
 from herds_proto.blocks import Block, Ragged, block_of
 from herds_proto.keys import Address, KeyRange, Place, Ref, check_pe
+from herds_proto.spans import overlap
 
 # Powers of two, so that the chunks of equally long ranges line up.
 ARRAY_CHUNK_KEYS = 1 << 18
@@ -28,6 +29,14 @@ class Placed(NamedTuple):
     @property
     def handle(self) -> KeyRange | Ref:
         return self.keys if self.pe is None else Ref(self.keys, self.pe)
+
+    def overlaps(self, other: Placed) -> bool:
+        a, b = self.keys, other.keys
+        if None not in (self.pe, other.pe) and self.pe != other.pe:
+            return False
+        return (a.namespace, a.version) == (b.namespace, b.version) and bool(
+            overlap(a.range, b.range)
+        )
 
 
 class Chunk(NamedTuple):

@@ -9,16 +9,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from herds.kernel import KernelContext
 from herds_proto.blocks import Ragged, Scalars, block_of, from_plain, to_plain
 from herds_proto.keys import Address, Ref, check_pe, parse
 from herds_proto.ops import Options, Transform
-from herds_proto.values import FileStore, Stored, freeze, thaw
+from herds_proto.values import FileStore, Stored, freeze, layout, thaw
 from herds_server.evaluation.library import Library, thawed
 from herds_server.evaluation.voting import Judge, Result
 
 _PLAIN = Options()
+_IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
 
 
 class Kernels:
@@ -43,9 +45,10 @@ class Kernels:
 
     def once(self, recipe: Transform, inputs: list[Stored], attempt: int, replica: int) -> Result:
         options = recipe.options or _PLAIN
-        function = self._prepare(recipe, attempt, replica)
+        self._prepare(recipe, attempt, replica)
         if options.mapping == "each":
-            return self._each(recipe, function, inputs)
+            return self._each(recipe, inputs, attempt, replica)
+        function = self._library.function(recipe.code, recipe.captures)
         if options.mapping == "vectorized":
             return self._vectorized(recipe, function, inputs)
         value = function(*thawed(inputs), *thawed(recipe.args))
@@ -65,11 +68,10 @@ class Kernels:
             return bool(np.all(check(from_plain(value))))
         return bool(check(tuple(value) if options.outputs else value))
 
-    def _prepare(self, recipe: Transform, attempt: int, replica: int) -> Callable[..., Any]:
+    def _prepare(self, recipe: Transform, attempt: int, replica: int) -> None:
         context = self._context
         context.recipe, context.attempt, context.replica = recipe, attempt, replica
         context.seeded, context.definitions, context.uploads = None, [], {}
-        return self._library.function(recipe.code, recipe.captures)
 
     def _with_definitions(self, value: Any, forward: Address | None = None) -> Result:
         context = self._context
@@ -109,31 +111,65 @@ class Kernels:
             raise ValueError(f"the kernel must return {count} rows, but its result is {shape}")
         return self._with_definitions(freeze(to_plain(block), self._files))
 
-    def _each(
-        self, recipe: Transform, function: Callable[..., Any], inputs: list[Stored]
-    ) -> Result:
-        values: list[Any] = []
-        self._context.elements_done = values
-        rows = _columns(recipe, inputs)
+    def _each(self, recipe: Transform, inputs: list[Stored], attempt: int, replica: int) -> Result:
+        """A chunk's calls share one copy of what they have in common, unless one writes to it."""
+        captures, arguments = thawed(recipe.captures), thawed([*inputs, *recipe.args])
+        spans = _spans(recipe)
+        common = _Watch(captures + [v for v, own in zip(arguments, spans, strict=True) if not own])
+        function = self._library.loaded(recipe.code).bind(captures)
+        columns = [
+            _elements(value) if own else itertools.repeat(value)
+            for value, own in zip(arguments, spans, strict=True)
+        ]
         count = len(parse(recipe.out).indices)
-        if rows:
-            values.extend(itertools.islice(map(function, *rows), count))
-        else:
-            values.extend(function() for _ in range(count))
-        self._context.elements_done = None
-        return self._with_definitions(self._frozen_block(values))
-
-    def _guard_each(self, recipe: Transform, inputs: list[Stored], options: Options) -> Result:
-        """Every element has its own replicas and retries, as if it were a key of its own."""
+        rows = zip(*columns, strict=False) if columns else itertools.repeat(())
         values: list[Any] = []
-        whole = Result(None, None, [], [])
         self._context.elements_done = values
-        spans = [parse(source).is_span for source in recipe.inputs] + [False] * len(recipe.args)
+        try:
+            values.extend(itertools.islice(itertools.starmap(function, rows), count))
+        except Exception:
+            if not common.was_written():
+                raise
+        else:
+            if not common.was_written():
+                if len(values) < count:  # `extend` took it for the end.
+                    raise StopIteration
+                return self._block_result(values)
+        self._prepare(recipe, attempt, replica)
+        return self._apart(recipe, inputs, lambda once: once(attempt, replica))
+
+    def _apart(
+        self,
+        recipe: Transform,
+        inputs: list[Stored],
+        settle: Callable[[Callable[[int, int], Result]], Result],
+    ) -> Result:
+        """Run each element as if it were a key of its own, as often as `settle` likes."""
+        spans = _spans(recipe)
+        columns: list[Iterable[Any]] = [
+            from_plain(thaw(stored)) if own else itertools.repeat(stored)
+            for stored, own in zip([*inputs, *recipe.args], spans, strict=True)
+        ]
 
         def once(row: Sequence[Any], attempt: int, replica: int) -> Result:
-            function = self._prepare(recipe, attempt, replica)
-            private = [copy.deepcopy(v) if own else v for v, own in zip(row, spans, strict=True)]
-            return self._with_definitions(freeze(function(*private), self._files))
+            self._prepare(recipe, attempt, replica)
+            function = self._library.function(recipe.code, recipe.captures)
+            pairs = zip(row, spans, strict=True)
+            value = function(*[copy.deepcopy(v) if own else thaw(v) for v, own in pairs])
+            return self._with_definitions(freeze(value, self._files))
+
+        values: list[Any] = []
+        definitions, uploads = [], []
+        self._context.elements_done = values
+        for _, *row in zip(parse(recipe.out).indices, *columns, strict=False):
+            result = settle(partial(once, row))
+            values.append(thaw(result.value))
+            definitions += result.definitions
+            uploads += result.uploads
+        return Result(self._block_result(values).value, None, definitions, uploads)
+
+    def _guard_each(self, recipe: Transform, inputs: list[Stored], options: Options) -> Result:
+        """Every element has its own replicas and retries."""
 
         def validate(result: Result) -> bool:
             if options.validate is None:
@@ -141,33 +177,45 @@ class Kernels:
             check = self._library.function(options.validate, options.validate_captures)
             return bool(check(thaw(result.value)))
 
-        for _, *row in zip(parse(recipe.out).indices, *_columns(recipe, inputs), strict=False):
-            result = self._judge.insist(partial(once, row), options, validate)
-            values.append(thaw(result.value))
-            whole.definitions += result.definitions
-            whole.uploads += result.uploads
+        return self._apart(recipe, inputs, lambda once: self._judge.insist(once, options, validate))
+
+    def _block_result(self, values: list[Any]) -> Result:
         self._context.elements_done = None
-        whole.value = self._frozen_block(values)
-        return whole
-
-    def _frozen_block(self, values: list[Any]) -> Stored:
-        if Ref in map(type, values):
+        if Ref in set(map(type, values)):
             raise TypeError("a mapped kernel cannot return a Ref; use transform for these keys")
-        return freeze(to_plain(block_of(values)), self._files)
+        return self._with_definitions(freeze(to_plain(block_of(values)), self._files))
 
 
-def _columns(recipe: Transform, inputs: list[Stored]) -> list[Iterable[Any]]:
-    """For each parameter of a mapped function, its arguments call by call."""
-    return [
-        from_plain(value) if parse(source).is_span else _shared(value)
-        for source, value in zip(recipe.inputs, thawed(inputs), strict=True)
-    ] + [_shared(value) for value in thawed(recipe.args)]
+class _Watch:
+    """Tells whether any of some values has been written to."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values = [value for value in values if not isinstance(value, _IMMUTABLE)]
+        self._checksums = self._measure()
+
+    def was_written(self) -> bool:
+        return self._measure() != self._checksums
+
+    def _measure(self) -> list[bytes]:
+        checksums = []
+        for value in self._values:
+            checksum = xxhash.xxh3_128()
+            for piece in layout.stream(layout.split(value)[0]):
+                checksum.update(piece)
+            checksums.append(checksum.digest())
+        return checksums
 
 
-def _shared(value: Any) -> Iterable[Any]:
-    if isinstance(value, np.ndarray):
-        value.flags.writeable = False  # A write would show in the chunk's later calls.
-    return itertools.repeat(value)
+def _spans(recipe: Transform) -> list[bool]:
+    """For each parameter of a mapped function, whether every call gets its own element."""
+    return [parse(source).is_span for source in recipe.inputs] + [False] * len(recipe.args)
+
+
+def _elements(plain: Any) -> Iterable[Any]:
+    block = from_plain(plain)
+    if type(block) is list and not all(issubclass(t, _IMMUTABLE) for t in set(map(type, block))):
+        return map(copy.deepcopy, block)  # Those of one pickle may share their parts.
+    return block
 
 
 def _as_array(block: Any) -> Any:
