@@ -26,7 +26,7 @@ from herds_proto.errors import (
 from herds_proto.keys import Key, KeyRange, Ref
 
 if TYPE_CHECKING:
-    from herds import apps
+    from herds import apps, sparse
     from herds.calls import Context
     from herds.cluster import Cluster, connect
     from herds.kernel import context
@@ -40,7 +40,7 @@ _LAZY = {
     "connect": "herds.cluster",
     "context": "herds.kernel",
 }
-_LIBRARIES = {"apps"}
+_LIBRARIES = {"apps", "sparse"}
 
 __all__ = [
     "AuthError",
@@ -68,6 +68,7 @@ __all__ = [
     "connect",
     "context",
     "local",
+    "sparse",
 ]
 
 
