@@ -11,6 +11,7 @@ from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 _KEPT_BYTES_MAX = 1 << 30
+_GROWTH_BYTES_MIN = 32 << 20
 _IDLE_CPU_S = 0.02  # Between two ticks.
 _IDLE_TICKS = 4
 
@@ -35,6 +36,7 @@ class Heap:
         self._libc = ctypes.CDLL(None)
         self._cpu_s = 0.0
         self._idle_ticks = 0
+        self._collected_at_bytes = _private_bytes()
         if hasattr(self._libc, "malloc_trim"):
             self._libc.mallopt(_M_ARENA_MAX, 1)  # Only the first arena can hold over 64 MiB.
             self._libc.mallopt(_M_MMAP_MAX, 0)
@@ -43,7 +45,13 @@ class Heap:
     def tick(self) -> None:
         previous, self._cpu_s = self._cpu_s, time.process_time()
         self._idle_ticks = self._idle_ticks + 1 if self._cpu_s - previous < _IDLE_CPU_S else 0
-        due = self._idle_ticks == _IDLE_TICKS or _private_bytes() > self._limit_bytes // 2
+        used_bytes = _private_bytes()
+        # Python counts objects, not bytes, and a few dead cycles can hold large arrays.
+        if used_bytes > self._collected_at_bytes * 5 // 4 + _GROWTH_BYTES_MIN:
+            gc.collect()
+            self._collected_at_bytes = used_bytes
+        self._collected_at_bytes = min(self._collected_at_bytes, used_bytes)
+        due = self._idle_ticks == _IDLE_TICKS or used_bytes > self._limit_bytes // 2
         if due and hasattr(self._libc, "malloc_trim"):
             self._libc.malloc_trim(0)
 

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -5,6 +8,7 @@ from herds.program import bulk, loops, traffic
 from tests.unit.ranks import run
 
 SIZES = [1, 2, 3, 4, 7]
+LENGTHS = [1001, 3001, 6001]  # Shorter than all ranks' indices, than some, and than none.
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +40,9 @@ def test_exchange_orders_by_sender_then_position(npes):
 
 @pytest.mark.parametrize("npes", SIZES)
 @pytest.mark.parametrize(("dtype", "row"), [("i8", ()), ("f8", ()), ("c16", ()), ("i2", (3,))])
-def test_gather_is_fancy_indexing(npes, dtype, row):
-    whole = np.random.default_rng(1).integers(1000, size=(1001, *row)).astype(dtype)
+@pytest.mark.parametrize("length", LENGTHS)
+def test_gather_is_fancy_indexing(npes, dtype, row, length):
+    whole = np.random.default_rng(1).integers(1000, size=(length, *row)).astype(dtype)
     indices = random_indices(npes, len(whole))
     results = run(npes, lambda ctx: ctx.gather(whole[ctx.pe :: npes].copy(), indices[ctx.pe]))
     for result, wanted in zip(results, indices, strict=True):
@@ -48,14 +53,15 @@ def test_gather_is_fancy_indexing(npes, dtype, row):
 @pytest.mark.parametrize("npes", SIZES)
 @pytest.mark.parametrize(("dtype", "row"), [("i8", ()), ("f8", ()), (">i4", ()), ("f4", (2,))])
 @pytest.mark.parametrize("scalar_parity", [0, 1])
-def test_scatter_add_is_add_at(npes, dtype, row, scalar_parity):
-    indices = random_indices(npes, 1001)
+@pytest.mark.parametrize("length", LENGTHS)
+def test_scatter_add_is_add_at(npes, dtype, row, scalar_parity, length):
+    indices = random_indices(npes, length)
     rng = np.random.default_rng(2)
     values = [
         pe + 2 if pe % 2 == scalar_parity else rng.integers(9, size=np.shape(indices[pe]) + row)
         for pe in range(npes)
     ]
-    expected = np.ones((1001, *row), dtype)
+    expected = np.ones((length, *row), dtype)
     for targets, addends in zip(indices, values, strict=True):
         np.add.at(expected, np.asarray(targets, int), addends)
 
@@ -76,6 +82,29 @@ def test_scatter_add_reads_its_arguments_as_they_were():
     assert np.array_equal(run(1, program)[0], np.full(2000, 1999))
 
 
+def test_summing_first_changes_no_element_that_is_not_indexed():
+    def program(ctx):
+        floats, narrow = np.array([-0.0, 1.0]), np.zeros(2, np.int8)
+        ctx.scatter_add(floats, [2] * 5, np.inf)
+        ctx.scatter_add(narrow, [2] * 300, -1)
+        return floats, narrow
+
+    floats, narrow = run(2, program)[0]
+    assert np.signbit(floats[0]) and floats.tolist() == [0, np.inf]
+    assert narrow.tolist() == [0, -600 + 512]
+
+
+def test_a_result_is_freed_without_the_cycle_collector():
+    def program(ctx):
+        return weakref.ref(ctx.gather(np.arange(50), np.arange(20)).base)()
+
+    gc.disable()
+    try:
+        assert run(2, program) == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_a_scalar_index_and_pes_without_elements():
     results = run(3, lambda ctx: ctx.gather(np.array([7])[ctx.pe :: 3], 0))
     assert [(result.shape, int(result)) for result in results] == [((), 7)] * 3
@@ -83,9 +112,10 @@ def test_a_scalar_index_and_pes_without_elements():
 
 @pytest.mark.parametrize("index", [-1, 10, 11, 12, 2**32 + 1, -(2**63), np.uint64(2**64 - 1)])
 @pytest.mark.parametrize("call", ["gather", "scatter_add"])
-def test_indices_out_of_range(call, index):
+@pytest.mark.parametrize("count", [1, 20])
+def test_indices_out_of_range(call, index, count):
     def program(ctx):
-        getattr(ctx, call)(np.zeros(10, int)[ctx.pe :: 3].copy(), [index] * (ctx.pe == 1))
+        getattr(ctx, call)(np.zeros(10, int)[ctx.pe :: 3].copy(), [index] * count * (ctx.pe == 1))
 
     with pytest.raises(IndexError, match=f"index {index} is out of range .* 10 elements"):
         run(3, program)

@@ -56,7 +56,18 @@ def _throw(ctx: ProgramContext, n: int, bits: np.random.BitGenerator) -> list[ND
     narrow = np.uint32 if n <= 1 << 32 else np.int64
     by_pe = np.empty((ctx.npes, min(_BATCH_DARTS, _ROUND_DARTS // ctx.npes)), narrow)
     landed: list[NDArray[Any]] = []
-    with ctx.conveyor(landed.append) as conveyor:
+    spare = np.empty(0, narrow)
+
+    def land(batch: NDArray[Any]) -> None:
+        # One large array gets huge pages, where each batch's own would fault in 4 KiB at a time.
+        nonlocal spare
+        if len(batch) > len(spare):
+            spare = np.empty(max(len(batch), n // ctx.npes // 4), narrow)
+        landed.append(spare[: len(batch)])
+        landed[-1][:] = batch
+        spare = spare[len(batch) :]
+
+    with ctx.conveyor(land) as conveyor:
         while start < end:
             draws = _random(bits, min(by_pe.size, end - start), np.uint16)
             fill = np.zeros(ctx.npes, np.uint64)

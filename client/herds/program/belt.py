@@ -71,6 +71,7 @@ def belt(
         traffic.check()
         _drain(traffic, f"the end of {call}", channel)
         del traffic.channels[channel.id]
+        del channel.handle, channel.flush  # They refer back to the belt, and to large arrays.
 
 
 def _drain(traffic: Traffic, call: str, channel: Channel) -> None:

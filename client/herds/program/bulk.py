@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from herds.program.belt import belt
+from herds.program.belt import Belt, belt
 from herds.program.columns import (
     Array,
     Columns,
@@ -53,20 +53,29 @@ def gather(traffic: Traffic, source: ArrayLike, wanted: ArrayLike) -> Array:
     awaited = [deque[Array]() for _ in range(traffic.npes)]
 
     def serve(pe: int, batch: Columns) -> None:
-        if traffic.lane == 1:  # The batch came from a program, not from this handler.
+        if run := _as_run(batch, local):
+            whole[pe :: traffic.npes][run[0]] = run[1]
+        elif traffic.lane == 1:  # The batch came from a program, not from this handler.
             rows.send(1, pe, [_take(local, _aligned(batch[0]))])
         else:
             _put(out, awaited[pe].popleft(), _aligned(batch[0]))
 
     call = f"gather({describe(layout_of([local]))})"
-    with traffic.paused(), belt(traffic, call, serve, share=len(local)) as rows:
+    with traffic.paused(), belt(traffic, call, serve, share=(len(local), indices.size)) as rows:
+        lengths = [length for length, _ in rows.shared]
+        copies = [_is_words(out) and _is_dense(count, lengths) for _, count in rows.shared]
+        whole = np.empty(sum(lengths) * copies[traffic.pe], local.dtype)
+        _send_runs(traffic, rows, {pe: local for pe, copy in enumerate(copies) if copy})
         capacity = traffic.batch_bytes // max(4, row_bytes([local]))
-        for pe, slots, positions in _deal(indices, rows.shared, capacity, with_positions=True):
+        routed = np.empty(0, int) if copies[traffic.pe] else indices
+        for pe, slots, positions in _deal(routed, lengths, capacity, with_positions=True):
             if pe == traffic.pe:
                 _put(out, positions, _take(local, slots))
             else:
                 awaited[pe].append(positions.copy())
                 rows.send(0, pe, [slots])
+    if copies[traffic.pe]:
+        _take_all(whole, indices, out, lengths)
     return out.reshape(indices.shape + local.shape[1:])
 
 
@@ -79,17 +88,78 @@ def scatter_add(traffic: Traffic, local: Array, targets: ArrayLike, addends: Arr
     values, repeated = _addends(addends, indices, local)
 
     def add(source: int, batch: Columns) -> None:
-        slots, *columns = map(_aligned, batch)
-        _add(local, slots, columns[0] if columns else rows.shared[source][1])
+        value = rows.shared[source][1]
+        if run := _as_run(batch, local):
+            where, sums = run
+            local[where] += sums.astype(local.dtype) * value if _counts(local, value) else sums
+        else:
+            slots, *columns = map(_aligned, batch)
+            _add(local, slots, columns[0] if columns else value)
 
     # A repeated value travels once, at the opening.
     call = f"scatter_add({describe(layout_of([local]))})"
     share = len(local), values if repeated else None
     with traffic.paused(), belt(traffic, call, add, share=share) as rows:
         lengths = [length for length, _ in rows.shared]
+        if _is_compiled(local) and _is_dense(indices.size, lengths):
+            sums = _sum_all(local, indices, values, lengths)
+            _send_runs(traffic, rows, {pe: sums[pe :: traffic.npes] for pe in range(traffic.npes)})
+            return
         capacity = traffic.batch_bytes // (4 if repeated else 4 + row_bytes([local]))
         for pe, slots, positions in _deal(indices, lengths, capacity, with_positions=not repeated):
             rows.send(0, pe, [slots] if repeated else [slots, _take(values, positions)])
+
+
+# A rank with more indices than the array has elements does its work on a whole array of its own.
+# That is less to send, and no more to hold, than the indices.
+
+
+def _is_dense(count: int, lengths: list[int]) -> bool:
+    total, npes = sum(lengths), len(lengths)
+    return 0 < total <= count and lengths == [len(range(pe, total, npes)) for pe in range(npes)]
+
+
+def _send_runs(traffic: Traffic, rows: Belt, shares: dict[int, Array]) -> None:
+    """Send each PE an array, as batches of one row: where a run starts, and the run."""
+    order = sorted(shares, key=lambda pe: (pe - traffic.pe - 1) % traffic.npes)
+    step = traffic.batch_bytes // max((share.itemsize for share in shares.values()), default=1)
+    for start in range(0, max(map(len, shares.values()), default=0), step):
+        for pe in order:
+            rows.send(0, pe, [np.array([start]), shares[pe][np.newaxis, start : start + step]])
+
+
+def _as_run(batch: Columns, local: Array) -> tuple[slice, Array] | None:
+    if len(batch) < 2 or batch[1].ndim == local.ndim:
+        return None
+    start, run = int(batch[0][0]), batch[1][0]
+    return slice(start, start + len(run)), run
+
+
+def _counts(local: Array, value: Array | None) -> bool:
+    """Whether a run holds how often to add `value`. Only for integers is that the same."""
+    return value is not None and not value.ndim and local.dtype.kind in "iu"
+
+
+def _sum_all(local: Array, indices: Array, values: Array, lengths: list[int]) -> Array:
+    if counting := _counts(local, values):
+        sums = np.zeros(sum(lengths), np.promote_types(np.min_scalar_type(indices.size), "u4"))
+        values = np.ones((), sums.dtype)
+    else:
+        sums = -np.zeros(sum(lengths), local.dtype)  # Adding -0.0 leaves every float as it is.
+    for start, chunk in _chunks(indices):
+        done = _add(sums, chunk, values[start : start + len(chunk)] if values.ndim else values)
+        if done < len(chunk):
+            raise _out_of_range(indices, start + done, lengths)
+    return sums.astype(np.min_scalar_type(sums.max())) if counting else sums
+
+
+def _take_all(whole: Array, indices: Array, out: Array, lengths: list[int]) -> None:
+    from herds.program import loops
+
+    for start, chunk in _chunks(indices):
+        done = loops.take(_read_only(_words(whole)), chunk, _words(out[start:]))
+        if done < len(chunk):
+            raise _out_of_range(indices, start + done, lengths)
 
 
 def _table(local: Array) -> Array:
@@ -136,17 +206,13 @@ def _deal(
         return
     from herds.program import loops
 
-    indices = indices.reshape(-1)
     npes = len(lengths)
-    narrow = np.uint32 if max(len(indices), *lengths) <= 1 << 32 else np.uint64
-    slots = np.empty((npes, max(1, min(capacity, len(indices)))), narrow)
+    narrow = np.uint32 if max(indices.size, *lengths) <= 1 << 32 else np.uint64
+    slots = np.empty((npes, max(1, min(capacity, indices.size))), narrow)
     positions = np.empty((npes, slots.shape[1] if with_positions else 0), narrow)
     fill = np.zeros(npes, np.uint64)
     state = np.array(lengths, np.uint64), slots, positions if with_positions else None, fill
-    for start in range(0, len(indices), _CHUNK_INDICES):
-        chunk = _read_only(
-            np.require(indices[start : start + _CHUNK_INDICES], np.int64, ["C", "A"])
-        )
+    for start, chunk in _chunks(indices):
         at = 0
         while at < len(chunk):
             dealt, full = loops.deal(chunk[at:], start + at, *state)
@@ -155,13 +221,26 @@ def _deal(
                 yield full, slots[full], positions[full]
                 fill[full] = 0
             elif at < len(chunk):
-                raise IndexError(
-                    f"index {indices[start + at]} is out of range for an array of "
-                    f"{sum(lengths)} elements dealt over {npes} PEs"
-                )
+                raise _out_of_range(indices, start + at, lengths)
     for pe, count in enumerate(fill.tolist()):
         if count:
             yield pe, slots[pe, :count], positions[pe, :count]
+
+
+def _chunks(indices: Array) -> Iterator[tuple[int, Array]]:
+    flat = indices.reshape(-1)
+    for start in range(0, len(flat), _CHUNK_INDICES):
+        yield (
+            start,
+            _read_only(np.require(flat[start : start + _CHUNK_INDICES], np.int64, ["C", "A"])),
+        )
+
+
+def _out_of_range(indices: Array, position: int, lengths: list[int]) -> IndexError:
+    return IndexError(
+        f"index {indices.flat[position]} is out of range for an array of "
+        f"{sum(lengths)} elements dealt over {len(lengths)} PEs"
+    )
 
 
 def _take(source: Array, slots: Array) -> Array:
@@ -183,15 +262,19 @@ def _put(out: Array, positions: Array, rows: Array) -> None:
         out[positions] = rows
 
 
-def _add(local: Array, slots: Array, values: Array) -> None:
+def _add(local: Array, slots: Array, values: Array) -> int:
     from herds.program import loops
 
-    if local.ndim > 1 or local.dtype not in _COMPILED_DTYPES or not local.flags.aligned:
+    if not _is_compiled(local):
         np.add.at(local, slots, values)
-    elif values.ndim:
-        loops.add_values(np.asarray(local), slots, values)
-    else:
-        loops.add_one_value(np.asarray(local), slots, values[()])
+        return len(slots)
+    if values.ndim:
+        return loops.add_values(np.asarray(local), slots, values)
+    return loops.add_one_value(np.asarray(local), slots, values[()])
+
+
+def _is_compiled(local: Array) -> bool:
+    return local.ndim == 1 and local.dtype in _COMPILED_DTYPES and local.flags.aligned
 
 
 def _is_words(array: Array) -> bool:

@@ -1,6 +1,6 @@
 """The inner loops of `gather` and `scatter_add`. Importing this module imports numba.
 
-Only `deal` checks bounds: the other loops take the slots and positions that it wrote. All
+A loop that takes `slots` stops at one that is out of range, and returns how many it has done. All
 subscripts are unsigned, which spares them numba's test for negative indices.
 """
 
@@ -51,21 +51,33 @@ def deal(
 
 
 @njit(cache=True, nogil=True)
-def add_one_value(local: Array, slots: Array, value: Any) -> None:
-    for slot in slots:
+def add_one_value(local: Array, slots: Array, value: Any) -> int:
+    for i in range(len(slots)):
+        slot = np.uint64(slots[i])
+        if slot >= np.uint64(len(local)):
+            return i
         local[slot] += value
+    return len(slots)
 
 
 @njit(cache=True, nogil=True)
-def add_values(local: Array, slots: Array, values: Array) -> None:
+def add_values(local: Array, slots: Array, values: Array) -> int:
     for i in range(len(slots)):
-        local[slots[i]] += values[i]
+        slot = np.uint64(slots[i])
+        if slot >= np.uint64(len(local)):
+            return i
+        local[slot] += values[i]
+    return len(slots)
 
 
 @njit(cache=True, nogil=True)
-def take(source: Array, slots: Array, out: Array) -> None:
+def take(source: Array, slots: Array, out: Array) -> int:
     for i in range(len(slots)):
-        out[i] = source[slots[i]]
+        slot = np.uint64(slots[i])
+        if slot >= np.uint64(len(source)):
+            return i
+        out[i] = source[slot]
+    return len(slots)
 
 
 @njit(cache=True, nogil=True)
