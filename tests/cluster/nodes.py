@@ -29,11 +29,11 @@ class Nodes:
         self._options, self._env = options, {**os.environ, **(env or {})}
         self._reservations = [_reserve_port() for _ in range(npes)]
         self.addresses = [f"127.0.0.1:{held.getsockname()[1]}" for held in self._reservations]
-        fields = {"peers": self.addresses, "copies": min(copies, npes)}
+        self._fields = {"peers": self.addresses, "copies": min(copies, npes)}
         if node_timeout is not None:
-            fields["node_timeout"] = node_timeout
+            self._fields["node_timeout"] = node_timeout
         directory.mkdir(parents=True, exist_ok=True)
-        self.peers_file.write_text(json.dumps(fields))
+        self.peers_file.write_text(json.dumps(self._fields))
 
     def command(self, rank):
         node = [sys.executable, "-P", "-m", "herds_cli.node"]
@@ -96,6 +96,12 @@ class Nodes:
         self.kill(*ranks)
         for rank in self._chosen(ranks):
             shutil.rmtree(self.data_dir(rank))
+
+    def move(self, rank):
+        """Give the rank another address in the peers file, for its next start."""
+        self._reservations.append(_reserve_port())
+        self.addresses[rank] = f"127.0.0.1:{self._reservations[-1].getsockname()[1]}"
+        self.peers_file.write_text(json.dumps(self._fields))
 
     def restart(self, *ranks):
         """Kill the ranks and launch them again, without waiting for them."""

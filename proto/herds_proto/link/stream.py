@@ -11,8 +11,9 @@ from typing import TypeAlias
 import grpc
 
 from herds_proto.errors import Fault, HerdsError, NodeLost
-from herds_proto.link.channels import diagnose_refusal, open_channel
+from herds_proto.link.channels import diagnose_refusal
 from herds_proto.link.files import RemoteFiles
+from herds_proto.link.route import Route
 from herds_proto.link.window import PROTOCOL, Caller, Receipt
 from herds_proto.peers import Peers
 from herds_proto.v1 import link_pb2, link_pb2_grpc
@@ -22,6 +23,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _RETRY_S_MIN = 0.01
 _RETRY_S_MAX = 0.25
+_RECONNECT_S = 1.0  # Enough for gRPC's backoff and ours to find a node that has just come back.
 
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[link_pb2.OpenRequest, link_pb2.OpenResponse]"
 _BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError, TimeoutError)
@@ -31,22 +33,24 @@ class Stream:
     """Opens on first use, and lives on the event loop that made it."""
 
     def __init__(self, peers: Peers, rank: int, sender: bytes, caller: Caller, files: FileStore):
-        self.staging = files  # Where to write large values that are bound for this node.
-        self._peers, self._rank, self._caller = peers, rank, caller
+        self._rank, self._caller, self._local_files = rank, caller, files
+        self._timeout = peers.node_timeout
         self._greeting = link_pb2.Greeting(
             protocol=PROTOCOL, python=PYTHON, rank=rank, npes=len(peers.addresses), sender=sender
         )
-        self._channel = open_channel(peers, rank)
-        self._stub = link_pb2_grpc.LinkStub(self._channel)
-        same_host = peers.addresses[rank].startswith("unix:")
-        self.files = RemoteFiles(self._channel, files, share_host=same_host)
+        self._route = Route(peers, rank)
+        self._bind()
         self._sent_ahead: Counter[str] = Counter()
         self._work = asyncio.Event()
         self._down_since = 0.0
+        self._overdue = False
         self._task = asyncio.create_task(self._run())
 
     def wake(self) -> None:
         self._work.set()
+        if self._overdue:  # The node may be back by now, so a new call must not fail untried.
+            self._overdue = False
+            self._down_since = time.monotonic() - max(self._timeout - _RECONNECT_S, 0)
 
     async def send_ahead(self, file: Large) -> None:
         """Upload a file beside the stream, for a batch that is about to be queued."""
@@ -56,7 +60,18 @@ class Stream:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        await self._channel.close()
+        await self._route.close()
+
+    def _bind(self) -> None:
+        channel, same_host = self._route.channel, self._route.address.startswith("unix:")
+        self._stub = link_pb2_grpc.LinkStub(channel)
+        self.files = RemoteFiles(channel, self._local_files, share_host=same_host)
+        self.staging = self._local_files  # Where to write large values bound for this node.
+
+    def _has_moved(self) -> bool:
+        if moved := self._route.follow():
+            self._bind()
+        return moved
 
     async def _run(self) -> None:
         self._down_since = time.monotonic()
@@ -64,9 +79,11 @@ class Stream:
             try:
                 await self._serve()
             except _BROKEN as error:
-                await self._consider_lost(error)
+                if not self._has_moved():
+                    await self._consider_lost(error)
             except HerdsError as error:
-                self._caller.lost(Fault.of(error))
+                if not self._has_moved():  # Another node may have taken the old address.
+                    self._caller.lost(Fault.of(error))
             except Exception as error:  # A dead pump must not leave anybody waiting.
                 self._caller.lost(Fault.raised(HerdsError, f"the link to PE {self._rank}", error))
             down_s = time.monotonic() - self._down_since
@@ -80,22 +97,23 @@ class Stream:
         reason = "it does not answer"
         if isinstance(error, grpc.aio.AioRpcError):
             reason = error.details() or reason
-            if refusal := await diagnose_refusal(self._peers, self._rank, error):
+            if refusal := await diagnose_refusal(self._route.peers, self._rank, error):
                 self._caller.lost(Fault.of(refusal))
                 return
-        if time.monotonic() - self._down_since >= self._peers.node_timeout:
+        if time.monotonic() - self._down_since >= self._timeout:
             message = (
-                f"PE {self._rank} at {self._peers.addresses[self._rank]} has been away for over "
-                f"{self._peers.node_timeout:g} s ({reason}). Start its node again; it will resume "
+                f"PE {self._rank} at {self._route.address} has been away for over "
+                f"{self._timeout:g} s ({reason}). Start its node again; it will resume "
                 "from its journal."
             )
             self._caller.lost(Fault.of(NodeLost(message)))
+            self._overdue = True
 
     async def _serve(self) -> None:
         call = self._stub.Open()
         try:
             # A frozen node accepts connections and then says nothing.
-            async with asyncio.timeout(min(max(self._peers.node_timeout, 2), 10)):
+            async with asyncio.timeout(min(max(self._timeout, 2), 10)):
                 await call.write(link_pb2.OpenRequest(greeting=self._greeting))
                 welcome = await self._read(call)
                 self.staging = await self.files.staging()
@@ -104,6 +122,7 @@ class Stream:
             call.cancel()
 
     async def _pump(self, call: _Call, welcome: Receipt) -> None:
+        self._overdue = False
         self._caller.receive(welcome)
         tasks = [asyncio.create_task(self._listen(call)), asyncio.create_task(self._write(call))]
         try:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import grpc
 
 from herds_proto.errors import HerdsError, OutOfSpace
-from herds_proto.link.channels import diagnose_refusal, open_channel
+from herds_proto.link.channels import diagnose_refusal
 from herds_proto.link.files import RemoteFiles
+from herds_proto.link.route import Route
 from herds_proto.peers import Peers
 from herds_proto.v1 import copies_pb2 as pb
 from herds_proto.v1.copies_pb2_grpc import CopiesServicer, CopiesStub
@@ -131,19 +132,21 @@ class HolderLink:
     """The owner's end. Call `wake` whenever the feed may have something to say."""
 
     def __init__(self, peers: Peers, holder_rank: int, files: FileStore) -> None:
-        self._peers = peers
         self._rank = holder_rank
         self._files = files
-        self._channel = open_channel(peers, holder_rank)
-        self._stub = CopiesStub(self._channel)
-        self._remote = RemoteFiles(self._channel, files)
+        self._route = Route(peers, holder_rank)
+        self._bind()
         self._woken = asyncio.Event()
         self.wake = self._woken.set
         self._retried_s = 0.0
         self._complaint = ""
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._route.close()
+
+    def _bind(self) -> None:
+        self._stub = CopiesStub(self._route.channel)
+        self._remote = RemoteFiles(self._route.channel, self._files)
 
     @contextlib.asynccontextmanager
     async def claim(self, hello: pb.FromOwner) -> AsyncIterator[Claim]:
@@ -156,9 +159,11 @@ class HolderLink:
         self._retried_s += why.retry_s
         if self._retried_s >= _SILENT_RETRIES_S and str(why) != self._complaint:
             self._complaint = str(why)
-            address = self._peers.addresses[self._rank]
+            address = self._route.address
             _logger.warning("%s: rank %d at %s: %s", consequence, self._rank, address, why)
         await asyncio.sleep(why.retry_s)
+        if self._route.follow():
+            self._bind()
 
     async def run(self, feed: Feed, on_change: Callable[[], None]) -> NoReturn:
         """Keep the copy current. Raises once this process has been replaced."""
@@ -187,7 +192,8 @@ class HolderLink:
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 reason = "it cannot be reached"
                 if hello.hello.starting:
-                    reason = str(await diagnose_refusal(self._peers, self._rank, error) or reason)
+                    refusal = await diagnose_refusal(self._route.peers, self._rank, error)
+                    reason = str(refusal or reason)
             raise Unavailable(reason) from None
         finally:
             call.cancel()

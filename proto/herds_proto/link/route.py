@@ -1,0 +1,48 @@
+"""The way to one rank, which a replacement node may take to another address."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import grpc
+
+from herds_proto.errors import ConfigError
+from herds_proto.link.channels import open_channel
+from herds_proto.peers import Peers
+
+
+class Route:
+    def __init__(self, peers: Peers, rank: int) -> None:
+        self.peers, self.rank = peers, rank
+        self.channel = open_channel(peers, rank)
+        self._former: list[grpc.aio.Channel] = []  # Closing one would cancel its calls' tasks.
+
+    @property
+    def address(self) -> str:
+        return self.peers.addresses[self.rank]
+
+    def follow(self) -> bool:
+        """After a failed attempt: go where the peers file now says. True if that is elsewhere."""
+        try:
+            status = self.peers.path.stat()
+            addresses = _addresses(self.peers.path, (status.st_mtime_ns, status.st_size))
+            if len(addresses) != len(self.peers.addresses) or addresses[self.rank] == self.address:
+                return False
+            peers = dataclasses.replace(self.peers, addresses=addresses)
+            channel = open_channel(peers, self.rank)
+        except (OSError, ConfigError):  # Somebody may be editing it.
+            return False
+        self._former.append(self.channel)
+        self.peers, self.channel = peers, channel
+        return True
+
+    async def close(self) -> None:
+        for channel in (*self._former, self.channel):
+            await channel.close()
+
+
+@functools.lru_cache(8)
+def _addresses(path: Path, edition: tuple[int, int]) -> tuple[str, ...]:
+    return Peers.load(path).addresses
