@@ -13,10 +13,11 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from herds_proto.code.loading import binder
-from herds_proto.code.model import PYTHON_VERSION, Code, Holes, Template
+from herds_proto.code.model import Code, Holes, Template
 from herds_proto.pickling.bytecode import reads_of
 from herds_proto.pickling.functions import contents
 from herds_proto.pickling.guards import Guards
+from herds_proto.pickling.functions import PYTHON_VERSION
 from herds_proto.pickling.identity import ATOMS, Unpicklable, digest
 from herds_proto.pickling.origins import installed_name
 from herds_proto.pickling.pickler import Pickler, dumps
@@ -94,7 +95,9 @@ def _explain(fn: Any, error: Exception) -> Exception:
 
 
 def _id_of(template: Template) -> int:
-    number = int.from_bytes(digest(template.function, tuple(template.holes))[:8], signed=True)
+    # A node keeps one payload for each id, and its journal may outlive its Python.
+    identity = digest(template.function, (PYTHON_VERSION, *template.holes))
+    number = int.from_bytes(identity[:8], signed=True)
     return number if abs(number) > _RESERVED_IDS else number + (1 << 32)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
-from herds_proto.code.model import PYTHON_VERSION, Holes, Template
-from herds_proto.errors import VersionMismatch
+from herds_proto.code.model import Holes, Template
+from herds_proto.pickling.functions import for_this_python
 from herds_proto.pickling.lineage import exact_versions
 
 Function = Callable[..., Any]
@@ -32,13 +32,6 @@ class Loaded:
 
 def load(payload: bytes) -> Loaded:
     """Rebuild captured code. A package that is not installed here raises ModuleNotFoundError."""
-    version = bytes(payload[: len(PYTHON_VERSION)])
-    if version != PYTHON_VERSION:
-        theirs, ours = (".".join(map(str, v)) for v in (version, PYTHON_VERSION))
-        raise VersionMismatch(
-            f"code captured under Python {theirs} cannot run under Python {ours}; "
-            "use the same minor version on clients and nodes"
-        )
     template = _unpickle(payload)
     if not template.stateful:
         return Loaded(binder(template.function, template.holes))
@@ -52,7 +45,7 @@ def load(payload: bytes) -> Loaded:
 
 def _unpickle(payload: bytes) -> Template:
     with exact_versions():
-        template: Template = pickle.loads(memoryview(payload)[len(PYTHON_VERSION) :])
+        template: Template = pickle.loads(for_this_python(payload))
     return template
 
 

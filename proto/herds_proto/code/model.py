@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from herds_proto.pickling.reducers import Sealed
-
-# A payload is these two bytes and a pickled `Template`.
-PYTHON_VERSION = bytes(sys.version_info[:2])
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +15,7 @@ class Code(Sealed):
 
     id: int  # Signed 64 bits, outside -1000..1000. The same code has the same id everywhere.
     name: str = field(compare=False)
-    payload: bytes = field(compare=False, repr=False)
+    payload: bytes = field(compare=False, repr=False)  # Python's version, a pickled `Template`.
 
     def essence(self) -> object:
         return self.id

@@ -12,11 +12,14 @@ import importlib.util
 import marshal
 import sys
 from collections.abc import Iterator, Sequence
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from herds_proto.errors import VersionMismatch
 from herds_proto.pickling.bytecode import WHOLE, Import, Uses, reads_of
 from herds_proto.pickling.origins import is_installed, is_installed_namespace, is_users_module
+
+PYTHON_VERSION = bytes(sys.version_info[:2])
 
 # What the import system keeps in a module, as opposed to what the user put there.
 _MODULE_MACHINERY = {"__builtins__", "__cached__", "__file__", "__loader__", "__name__"}
@@ -171,10 +174,27 @@ def make_cell() -> CellType:
     return CellType()
 
 
+def pack_code(code: CodeType) -> bytes:
+    # Marshal keeps the file name, which cloudpickle drops. Format 2 ignores reference counts.
+    return PYTHON_VERSION + marshal.dumps(code, 2)
+
+
+def for_this_python(stamped: bytes) -> memoryview:
+    """What follows the version. Another Python's bytecode would crash this one."""
+    version = bytes(stamped[: len(PYTHON_VERSION)])
+    if version != PYTHON_VERSION:
+        theirs, ours = (".".join(map(str, v)) for v in (version, PYTHON_VERSION))
+        raise VersionMismatch(
+            f"code captured under Python {theirs} cannot run under Python {ours}; "
+            f"go back to Python {theirs}, or define the key anew"
+        )
+    return memoryview(stamped)[len(version) :]
+
+
 def make_function(
     code: bytes, module: ModuleType, cells: tuple[CellType, ...], names: dict[str, Any]
 ) -> FunctionType:
-    fn = FunctionType(marshal.loads(code), vars(module), None, None, cells)
+    fn = FunctionType(marshal.loads(for_this_python(code)), vars(module), None, None, cells)
     for attribute, name in names.items():
         setattr(fn, attribute, name)
     return fn

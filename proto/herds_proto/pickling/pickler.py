@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import marshal
 import pickle
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -64,8 +63,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for cell in fn.__closure__ or ()
         )
         names = {a: getattr(fn, a) for a in ("__module__", "__name__", "__qualname__", "__doc__")}
-        # Marshal keeps the file name, which cloudpickle drops. Format 2 ignores reference counts.
-        args = marshal.dumps(fn.__code__, 2), self._module(fn.__globals__), cells, names
+        args = functions.pack_code(fn.__code__), self._module(fn.__globals__), cells, names
         state = functions.parts_of(fn), functions.submodules_of(fn)
         return functions.make_function, args, state, None, None, functions.fill_function
 
