@@ -28,6 +28,10 @@ class Context(Definitions):
 
     _session: Session
 
+    def _use(self, session: Session) -> None:
+        self._session, self._uploaded = session, session.uploaded
+        self._emit = session.emit  # type: ignore[method-assign]  # One call fewer for each key.
+
     def fetch(
         self,
         key: KeyLike | KeyRange | list[Any],
@@ -147,7 +151,7 @@ class Context(Definitions):
         return self._session.network.staging(pe)
 
     def _send_code(self, pe: int, code: Code) -> None:
-        if code.id not in self._session.uploaded(pe):
+        if code.id not in self._uploaded[pe]:
             self._session.upload(pe, self._upload_of(code, pe))
 
     def _upload_of(self, code: Code, pe: int) -> ops.Upload:

@@ -54,8 +54,7 @@ class Cluster(Context):
         super().__init__(len(peers.addresses), None)
         self.peers_file: Path = peers.path
         self._network = GrpcNetwork(peers, client_loop(), FileStore(None))
-        self._session = Session(self.npes, self._network)
-        self._emit = self._session.emit  # type: ignore[method-assign]  # One call fewer per key.
+        self._use(Session(self.npes, self._network))
         self._process = os.getpid()
         self._flush_timeout: float | None = None
         atexit.register(self.close)

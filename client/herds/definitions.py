@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from threading import get_ident
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ from herds_proto.errors import DeviceUnavailable
 from herds_proto.keys import (
     FIELD_CHARS_MAX,
     INT64_MAX,
+    INT64_MIN,
     Address,
     KeyRange,
     Ref,
@@ -40,8 +41,8 @@ Function: TypeAlias = Callable[..., Any] | Registered | str
 
 _DEFAULT_RETRIES = 3
 _FEW = 32  # So many inputs or arguments cannot make a definition too big.
-_SPREAD_CHUNK_KEYS = 64  # One corrupted element costs its replica the whole chunk's vote.
 _new = object.__new__
+_SPREAD_CHUNK_KEYS = 64  # One corrupted element costs its replica the whole chunk's vote.
 
 
 class Definitions(ABC):
@@ -51,6 +52,7 @@ class Definitions(ABC):
     def __init__(self, npes: int, pe: int | None) -> None:
         self.npes, self.pe = npes, pe
         self._regions: dict[int, Region] = {}  # Each thread's innermost.
+        self._uploaded: Sequence[Container[int]] = [()] * npes  # Code that need not be sent.
 
     @abstractmethod
     def _emit(self, pe: int, definition: Any) -> None: ...
@@ -75,7 +77,7 @@ class Definitions(ABC):
             return self._put_range(placed, value)
         ref = self._locate(key, pe)
         kind = type(value)
-        if kind is float or (kind is int and -INT64_MAX <= value <= INT64_MAX):
+        if kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX):
             self._emit(ref.pe, Put(ref.address, value))
         else:
             stored = freeze(value, self._staging(ref.pe))
@@ -281,12 +283,24 @@ class Definitions(ABC):
         options: Options | None,
         validate: Function | None,
     ) -> None:
-        code, captures = self._code(fn, pe)
-        if type(args) is not tuple or args:
-            args = self._freeze_all(args, pe)
+        code, captures = (fn.code, fn.captures) if type(fn) is Registered else _captured(fn)
+        if type(code) is Code and code.id in self._uploaded[pe] and type(args) is tuple:
+            # Most small tasks have nothing to send ahead, to freeze or to weigh.
+            for value in args + captures:
+                kind = type(value)
+                if not ((kind is int and INT64_MIN <= value <= INT64_MAX) or kind is float):
+                    break
+            else:
+                if options is None and len(inputs) <= _FEW:
+                    self._emit(pe, Transform(out, code.id, inputs, args, captures))
+                    if self._regions and (region := self._regions.get(get_ident())) is not None:
+                        region[pe].append(out)
+                    return
+        code_id, captures = self._prepared(fn, code, captures, pe)
+        args = self._freeze_all(args, pe)
         if validate is not None:
             assert options is not None
-            check, its_captures = self._code(validate, pe)
+            check, its_captures = self._prepared(validate, *_captured(validate), pe)
             retries = options.retries if options.retries >= 0 else _DEFAULT_RETRIES
             options = msgspec.structs.replace(
                 options, validate=check, validate_captures=its_captures, retries=retries
@@ -294,7 +308,7 @@ class Definitions(ABC):
         elif options is not None and options.retries < 0:
             retries = _DEFAULT_RETRIES if options.replicas > 1 else 0
             options = msgspec.structs.replace(options, retries=retries)
-        self._emit_recipe(pe, Transform(out, code, inputs, args, captures, options))
+        self._emit_recipe(pe, Transform(out, code_id, inputs, args, captures, options))
 
     def _transform_many(
         self,
@@ -338,15 +352,14 @@ class Definitions(ABC):
         retries = -1 if retries is None else operator.index(retries)
         return Options(replicas=replicas, spread=bool(spread), retries=retries)
 
-    def _code(self, fn: Function, pe: int) -> tuple[int | str, tuple[Any, ...]]:
-        if type(fn) is Registered:
-            code, captures = fn.code, fn.captures
-        elif isinstance(fn, str):
-            return fn.encode().decode(), ()
-        else:
-            code, captures = capture(fn)  # type: ignore[arg-type]
-            if captures:
-                captures = self._freeze_captures(fn, captures, pe)
+    def _prepared(
+        self, fn: Function, code: Code | str, captures: tuple[Any, ...], pe: int
+    ) -> tuple[int | str, tuple[Any, ...]]:
+        """How a recipe on `pe` refers to a function."""
+        if isinstance(code, str):
+            return code, ()
+        if type(fn) is not Registered:
+            captures = self._freeze_captures(fn, captures, pe)
         self._send_code(pe, code)
         return code.id, captures
 
@@ -370,7 +383,7 @@ class Definitions(ABC):
             values = tuple(values)
         for value in values:
             kind = type(value)
-            if not (kind is float or (kind is int and -INT64_MAX <= value <= INT64_MAX)):
+            if not (kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX)):
                 files = self._staging(pe)
                 return tuple([freeze(value, files) for value in values])
         return values
@@ -414,6 +427,12 @@ class Definitions(ABC):
                 f"is {OPERATION_BYTES_MAX >> 20} MiB. Use a KeyRange, or a tree of transforms."
             )
         return nbytes, list(files)
+
+
+def _captured(fn: Function) -> tuple[Code | str, tuple[Any, ...]]:
+    if isinstance(fn, Registered):
+        return fn.code, fn.captures
+    return (fn.encode().decode(), ()) if isinstance(fn, str) else capture(fn)
 
 
 def _bare(key: Any) -> Any:

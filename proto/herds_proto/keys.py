@@ -22,7 +22,7 @@ from herds_proto.errors import HerdsError, MissingKey
 Field: TypeAlias = int | str
 Address: TypeAlias = bytes
 
-INT64_MAX = 2**63 - 1
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 FIELD_CHARS_MAX = 1024
 
 pack = msgspec.msgpack.Encoder().encode
@@ -105,7 +105,7 @@ def check_field(value: Any, name: str) -> Field:
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"a key's {name} must be an int or a str, not {value!r:.80}")
     number = operator.index(value)
-    if not -INT64_MAX - 1 <= number <= INT64_MAX:
+    if not INT64_MIN <= number <= INT64_MAX:
         raise ValueError(f"a key's {name} must fit in 64 signed bits")
     return number
 

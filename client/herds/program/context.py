@@ -19,8 +19,7 @@ class ProgramContext(Context, Team):
     def __init__(self, session: Session, mailbox: Mailbox) -> None:
         Context.__init__(self, mailbox.npes, mailbox.pe)
         Team.__init__(self, mailbox)
-        self._session = session
-        self._emit = session.emit  # type: ignore[method-assign]  # One call fewer per key.
+        self._use(session)
 
     def _end_region(self, session: Session, region: regions.Region) -> None:
         # Nothing is synced here: the end of the run does that, once.

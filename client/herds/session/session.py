@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -58,6 +58,7 @@ class Session:
         self.inboxes: set[Inbox] = set()
         self.on_break: Callable[[Fault], None] = lambda fault: None
         self.halt: Callable[[], BaseException] | None = None
+        self.uploaded: list[Container[int]] = [()] * npes  # The code that each PE has from us.
         self._codec = Codec(network.files)
         self._queues: list[list[ops.Definition]] = [[] for _ in range(npes)]
         self._queued_bytes = [0] * npes
@@ -86,10 +87,6 @@ class Session:
         self._queued_bytes[pe] += nbytes
         if files or self._queued_bytes[pe] >= PACKET_BYTES // 2:
             self._send(pe)
-
-    def uploaded(self, pe: int) -> set[int]:
-        """The code that `pe` has from us. The set stays current."""
-        return self.line(pe).window.uploaded
 
     def upload(self, pe: int, upload: ops.Upload) -> None:
         line = self.line(pe)
@@ -142,7 +139,7 @@ class Session:
                 if (line := self.lines.get(pe)) is None:
                     line = Line(pe, self._codec, self.lock, self.network.wake, self._broke)
                     self.network.connect(line)
-                    self.lines[pe] = line
+                    self.lines[pe], self.uploaded[pe] = line, line.window.uploaded
         return line
 
     def tell(self, pe: int, request: ops.Request) -> None:

@@ -224,9 +224,10 @@ class Core:
         self, definitions: Sequence[ops.Definition], sender: Sender | None = None
     ) -> Fault | None:
         """Apply each definition that can be, and return the first refusal."""
-        define, refusal = self._refuse if self._lacks_room() else self.shard.define, None
+        full, refusal = self._lacks_room(), None
+        define = self._refuse if full else self.shard.define
         first_record = len(self.gate.records)
-        for definition in definitions:
+        for definition in definitions if full else self.shard.sift(definitions):
             try:
                 if type(definition) is ops.Transform or type(definition) is ops.Put:
                     define(definition)

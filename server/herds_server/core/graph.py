@@ -16,8 +16,10 @@ Nothing here looks for missing keys or cycles: both just wait, until a caller su
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse, groupby, repeat
+from typing import Any
 
 import msgspec
 
@@ -67,15 +69,14 @@ class Graph:
 
     def want(self, demand: Demand, addresses: Sequence[Address]) -> None:
         values, watchers = self._shard.values, self._watchers
-        absent = [address for address in addresses if address not in values]
+        absent = list(filterfalse(values.__contains__, addresses))
         stored = [a for a in addresses if a in values] if len(absent) < len(addresses) else []
-        fresh = set(absent) - demand.pending if demand.pending else set(absent)
-        demand.pending |= fresh
-        if watchers.keys().isdisjoint(fresh):
-            watchers.update(dict.fromkeys(fresh, (demand,)))
-        else:
-            for address in fresh:
-                watchers[address] = (*watchers.get(address, ()), demand)
+        fresh: dict[Address, tuple[Demand, ...]] = dict.fromkeys(absent, (demand,))
+        for address in list(filter(watchers.__contains__, fresh)):
+            others = watchers[address]
+            fresh[address] = others if demand in others else (*others, demand)
+        watchers.update(fresh)
+        demand.pending.update(fresh)
         demand.ready(stored)
         if self._shard.has_blocks:
             self._run_errands(absent)
@@ -115,11 +116,11 @@ class Graph:
         values, recipes, enqueue = shard.values, shard.recipes, self.queue.append
         plain = not (shard.failures or shard.forwards or shard.spawning)
         failed: list[tuple[Address, Fault]] = []
-        stack: list[Address | _Blocked] = list(reversed(roots))
+        stack: list[Any] = list(reversed(roots))  # Addresses, and blocked entries.
         self.progress += 1
         while stack:
             item = stack.pop()
-            if isinstance(item, _Blocked):
+            if type(item) is not bytes:
                 self._link(item)
                 continue
             if item in values or item in queued or item in blocked:
@@ -272,12 +273,12 @@ class Graph:
                         sources.append(waiter)
 
     def _take_watchers(self, addresses: Sequence[Address]) -> list[tuple[Demand, list[Address]]]:
-        groups: defaultdict[tuple[Demand, ...], list[Address]] = defaultdict(list)
-        take = self._watchers.pop
-        for address in addresses:
-            groups[take(address, ())].append(address)
         taken: dict[Demand, list[Address]] = {}
-        for demands, group in groups.items():
+        first = 0
+        # Long runs have the same watchers, and are handled without a step of Python for each key.
+        for demands, run in groupby(map(self._watchers.pop, addresses, repeat(()))):
+            group = addresses[first : first + len(list(run))]
+            first += len(group)
             for demand in demands:
                 demand.pending.difference_update(group)
                 taken.setdefault(demand, []).extend(group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from herds_proto.errors import Fault
 from herds_proto.keys import Address
@@ -14,6 +15,7 @@ from herds_server.core.plan import Bounce, Failure, Irregular, Plan, Retry, Spaw
 from herds_server.core.shard import Shard
 from herds_server.core.trials import Trials
 
+_IRREGULAR = frozenset(Irregular.__subclasses__())
 _PLAN_RECIPES_MAX = 4096
 _TRANSIENT_SLACK = 64
 
@@ -46,20 +48,22 @@ class Scheduler:
     def collect(self, plan: Plan) -> None:
         """Take in the outcomes that a plan has gained since the last call."""
         finished = plan.finished  # Read first: no outcome comes after it.
-        first, outcomes = plan.collected, plan.outcomes[plan.collected :]
+        first = plan.collected
+        outcomes: list[Any] = plan.outcomes[first:]
         plan.collected += len(outcomes)
         self.kernels_run += len(outcomes)
         queued = self._graph.queued
         results: dict[Address, Stored] = {}
         irregular: list[tuple[Transform, Irregular]] = []
         for recipe, outcome in zip(plan.recipes[first : plan.collected], outcomes, strict=True):
-            if queued.get(recipe.out) is not recipe:  # It was deleted meanwhile.
+            address = recipe.out
+            if queued.get(address) is not recipe:  # It was deleted meanwhile.
                 continue
-            if isinstance(outcome, Irregular):
+            if type(outcome) in _IRREGULAR:
                 irregular.append((recipe, outcome))
             else:
-                del queued[recipe.out]
-                results[recipe.out] = outcome
+                del queued[address]
+                results[address] = outcome
         if finished and self._running.get(plan.errand) is plan:
             del self._running[plan.errand]
             self._graph.queue.extendleft(reversed(plan.recipes[plan.collected :]))

@@ -5,12 +5,12 @@ Each lasting change appends the record that repeats it to `records`, and `replay
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
 from herds_proto.keys import Address, describe, pack, parse
-from herds_proto.ops import Builtin, Name, Put, Transform, Upload
+from herds_proto.ops import Builtin, Definition, Name, Put, Transform, Upload
 from herds_proto.spans import overlap
 from herds_proto.values import Large, Packed, Stored, same
 from herds_server.core.catalog import Catalog
@@ -78,23 +78,44 @@ class Shard:
 
     def define(self, definition: Put | Transform) -> None:
         """Accept a key, or do nothing if it has that definition already, or raise."""
-        address = definition.out
         if type(definition) is Transform:
-            upload = self.codes.get(definition.code)  # type: ignore[arg-type]
-            if upload is None or definition.options is not None:
-                self._bind_names(definition)
+            self._bind_names(definition)
+        if self._make_room(definition):
+            self._insert(definition)
+            self.records.append(definition)
+
+    def sift(self, definitions: Iterable[Definition]) -> Iterator[Definition]:
+        """`define` each key that is plainly new, at a third of the cost, and yield all else."""
+        values, recipes, prefix = self.values, self.recipes, self._prefix
+        codes: dict[Any, Upload] = self.codes
+        record, catalog, readers = self.records.append, self.catalog.fresh, self.dependents.fresh
+        for new in definitions:
+            if type(new) is Transform:
+                plain = new.options is None and new.code in codes
+            elif type(new) is Put:
+                plain = not new.block
             else:
-                definition.code = upload.code  # One int object for all of its recipes.
-        if (
-            self.has_blocks
-            or address in self.values
-            or address in self.recipes
-            or not address.startswith(self._prefix, 1)
-            or _may_be_block(definition)
-        ) and not self._make_room(definition):
-            return
-        self._insert(definition)
-        self.records.append(definition)
+                yield new
+                continue
+            address = new.out
+            if (
+                not plain
+                or address in values
+                or address in recipes
+                or not address.startswith(prefix, 1)
+                or (self.has_blocks and self.catalog.overlapping(address))
+            ):
+                yield new
+                continue
+            if type(new) is Transform:
+                new.code = codes[new.code].code  # One int object for all of its recipes.
+                recipes[address] = new
+                readers.append(address)
+            elif type(new) is Put:
+                values[address] = new.value
+            catalog.append(address)
+            record(new)
+            self.key_count += 1
 
     def upload(self, upload: Upload) -> None:
         if upload.code not in self.codes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from mmap import mmap
 from typing import Any
@@ -16,7 +17,7 @@ from herds_proto.errors import (
     TransformError,
     ValidationFailed,
 )
-from herds_proto.keys import INT64_MAX, Address, Ref, describe, owner, parse
+from herds_proto.keys import INT64_MAX, INT64_MIN, Address, Ref, describe, owner, parse
 from herds_proto.ops import Builtin, Transform, Trial, Upload
 from herds_proto.values import FROZEN, Codec, FileStore, Stored, freeze, thaw
 from herds_server.core.plan import Bounce, Failure, Irregular, Outcome, Plan, Retry, Spawn, Tally
@@ -62,6 +63,8 @@ class Evaluator:
         loaded, report = self._library.loaded, plan.outcomes.append
         made: dict[Address, Stored] = {}
         outcome: Outcome
+        bind: Callable[[Any], Any] | None = None
+        code = None  # That of the last recipe, which the next one tends to share.
         for recipe in plan.recipes:
             if plan.cancelled:
                 return
@@ -76,7 +79,10 @@ class Evaluator:
             marker[: len(address)] = address
             context.recipe = recipe
             try:
-                if recipe.options is not None or recipe.code in _BUILTINS:
+                if recipe.code is not code:
+                    bind = None if recipe.code in _BUILTINS else loaded(recipe.code).bind
+                    code = recipe.code
+                if bind is None or recipe.options is not None:
                     outcome = self._run_unusual(recipe, inputs)
                 else:
                     inputs += recipe.args
@@ -89,11 +95,11 @@ class Evaluator:
                         if type(value) in FROZEN:
                             captures = thawed(captures)
                             break
-                    value = loaded(recipe.code).bind(captures)(*inputs)
+                    value = bind(captures)(*inputs)
                     kind = type(value)
                     if context.definitions or kind is Ref:
                         outcome = _outcome(address, self._kernels.result(value))
-                    elif kind is float or (kind is int and -INT64_MAX <= value <= INT64_MAX):
+                    elif kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX):
                         made[address] = value
                         report(value)
                         continue

@@ -30,4 +30,6 @@ class Library:
 
 
 def thawed(values: Sequence[Any]) -> list[Any]:
+    if FROZEN.isdisjoint(map(type, values)):
+        return list(values)
     return [thaw(value) if type(value) in FROZEN else value for value in values]
