@@ -72,7 +72,7 @@ class Node:
         self._memory_limit = config.memory_limit or default_memory_limit(config.nodes_on_host)
         self._heap = Heap(self._memory_limit)
         try:
-            self._files = FileStore(config.data_dir / "values")
+            self._files = FileStore(config.data_dir / "values", spare_bytes=self._memory_limit // 8)
         except OSError as error:
             raise ConfigError(f"cannot use the data directory {config.data_dir}: {error}") from None
         self._journal = Durability(
@@ -138,6 +138,7 @@ class Node:
             self._spiller.reclaim()
             self._heap.tick()
             self._collect_files()
+            self._decay_spares()
             self.turn()
             self._compact()
 
@@ -182,6 +183,8 @@ class Node:
             self._turning = True
             try:
                 self._core.turn()
+                if self._files.has_garbage:
+                    self._loop.call_soon(self._collect_files)
             finally:
                 self._turning = False
 
@@ -200,6 +203,11 @@ class Node:
             self._journal.release(digests)
             collect = partial(self._loop.run_in_executor, None, self._files.collect, digests)
             self._core.gate.once_durable.append(collect)  # type: ignore[arg-type]
+            self.turn()
+
+    def _decay_spares(self) -> None:
+        if (spares := self._files.spares) and spares.any:
+            self._loop.run_in_executor(None, spares.decay)
 
     def _compact(self) -> None:
         if self._compaction and self._compaction.done():

@@ -63,7 +63,7 @@ def test_a_key_in_a_range_is_an_ordinary_key(cluster, ns):
     assert not cluster.contains((ns, 10, 0))
     assert not cluster.contains(KeyRange(ns, range(11)))
     assert cluster.inspect((ns, 4, 0)).state == "stored"
-    assert {ref for ref in cluster.keys(ns)} == {
+    assert set(cluster.keys(ns)) == {
         total,
         *(Ref((ns, i, 0), i % 3) for i in range(10)),
     }

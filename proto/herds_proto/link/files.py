@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import grpc
-import xxhash
 
 from herds_proto.errors import OutOfSpace
 from herds_proto.v1 import files_pb2 as pb
@@ -22,6 +22,7 @@ from herds_proto.values.disk import link
 T = TypeVar("T")
 
 CHUNK_BYTES = 1 << 20
+_CHUNKS_PER_TRIP = 1
 _TRANSFERS_MAX = 8  # At once, per node: each takes a thread and a few chunks of memory.
 
 
@@ -152,19 +153,16 @@ class DiskWork:
 
 async def read_chunks(large: Large) -> AsyncIterator[bytes]:
     """The bytes of `large`. Raises FileNotFoundError if it is missing or proves to be damaged."""
-    view = await asyncio.to_thread(large.view)
-    checksum = xxhash.xxh3_128()
-
-    def read(start: int) -> bytes:
-        chunk = bytes(view[start : start + CHUNK_BYTES])
-        checksum.update(chunk)
-        return chunk
-
-    for start in range(0, large.nbytes, CHUNK_BYTES):
-        yield await asyncio.to_thread(read, start)
-    if checksum.hexdigest() != large.digest:
-        await asyncio.to_thread(large.verify)
-        raise FileNotFoundError(f"the file of {large} was damaged")
+    async with DiskWork() as disk:
+        pieces = large.pieces(CHUNK_BYTES)
+        disk.cleanup.callback(pieces.close)
+        try:
+            while chunks := await disk.run(list, itertools.islice(pieces, _CHUNKS_PER_TRIP)):
+                for chunk in chunks:
+                    yield chunk
+        except FileNotFoundError:
+            await disk.run(large.verify)
+            raise
 
 
 async def write_chunks(large: Large, chunks: AsyncIterable[bytes]) -> None:

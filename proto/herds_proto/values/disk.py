@@ -7,24 +7,33 @@ import ctypes
 import errno
 import mmap
 import os
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from herds_proto.errors import OutOfSpace
 
+MAP_BYTES_MIN = 1 << 20  # A process gets about 65,000 mappings; smaller files are just read.
+
 _BLOCK_BYTES = 2 << 20  # A huge page.
-_MAP_BYTES_MIN = 1 << 20  # A process gets about 65,000 mappings; smaller files are just read.
+_TWO_THREADS_BYTES_MIN = 16 << 20
+_MADV_POPULATE_WRITE = 23
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses a file that is larger than memory.
 _MAP_FAILED = -1
+
+_Block = tuple[int, memoryview]  # An offset in a file, and what goes there.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
 _libc.mmap.restype = c_ssize_t
 _libc.munmap.argtypes = (c_void_p, c_size_t)
+_libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 
 
 class _Mapping:
@@ -53,23 +62,23 @@ def private_view(fd: int, nbytes: int) -> memoryview:
     """The file's bytes, aligned and writable. Writes reach neither the file nor other views."""
     if (found := os.fstat(fd).st_size) != nbytes:  # Touching a page past the end is a SIGBUS.
         raise FileNotFoundError(f"a value's file is damaged: it has {found} bytes, not {nbytes}")
-    if nbytes < _MAP_BYTES_MIN:
+    if nbytes < MAP_BYTES_MIN:
         view = np.empty(nbytes, np.uint8).data
         os.preadv(fd, [view], 0)
         return view
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    return _map(fd, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE).data
+
+
+def _map(fd: int, nbytes: int, flags: int) -> NDArray[np.uint8]:
     address = _libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
     if address == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map a value of {nbytes} bytes: {os.strerror(code)}")
-    return np.asarray(_Mapping(address, nbytes)).data
+    return np.asarray(_Mapping(address, nbytes))
 
 
 class Draft:
-    """A file of a known size that is being written and checksummed.
-
-    It is filled by `write`, not through a mapping, so a full disk is an error and not a SIGBUS.
-    """
+    """A file of a known size that is being written and checksummed."""
 
     def __init__(self, fd: int, path: Path | None, nbytes: int) -> None:
         self.fd = fd
@@ -87,14 +96,53 @@ class Draft:
     def append(self, piece: bytes | memoryview) -> None:
         if self._written + len(piece) > self.nbytes:
             raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
-        rest = memoryview(piece)
+        # Aligned blocks get huge pages.
+        start, view = self._written, memoryview(piece)
+        blocks = deque(
+            (max(edge, start), view[max(edge - start, 0) : edge + _BLOCK_BYTES - start])
+            for edge in range(start - start % _BLOCK_BYTES, start + len(view), _BLOCK_BYTES)
+        )
         with space_checked(self.nbytes):
-            while rest:
-                # Aligned blocks get huge pages, and one that is in cache hashes almost for free.
-                count = os.write(self.fd, rest[: _BLOCK_BYTES - self._written % _BLOCK_BYTES])
-                self._checksum.update(rest[:count])
-                self._written += count
-                rest = rest[count:]
+            if len(view) < _TWO_THREADS_BYTES_MIN:
+                for offset, block in blocks:
+                    self._write(offset, block)
+                    self._checksum.update(block)  # It is in cache, and so almost free.
+            else:
+                self._write_on_two_threads(view, blocks)
+        self._written += len(view)
+
+    def _write(self, offset: int, block: memoryview) -> None:
+        while block:
+            count = os.pwrite(self.fd, block, offset)
+            offset, block = offset + count, block[count:]
+
+    def _write_on_two_threads(self, whole: memoryview, blocks: deque[_Block]) -> None:
+        """We write from the front. A helper takes the checksum, and then copies from the back."""
+        self._write(*blocks.popleft())  # The one that may not start on a page.
+        os.ftruncate(self.fd, self.nbytes)
+        with ThreadPoolExecutor(1, "herds-copy") as helper:
+            helped = helper.submit(self._help, whole, blocks)
+            try:
+                with contextlib.suppress(IndexError):
+                    while True:
+                        self._write(*blocks.popleft())
+            finally:
+                blocks.clear()
+            helped.result()
+
+    def _help(self, whole: memoryview, blocks: deque[_Block]) -> None:
+        self._checksum.update(whole)
+        # Writes to one file take turns, so this goes through a mapping.
+        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
+        with contextlib.suppress(IndexError):
+            while True:
+                offset, block = blocks.pop()
+                extent = pages.ctypes.data + offset, len(block)
+                # A full disk fails this call, where a page fault would be a SIGBUS.
+                if _libc.madvise(*extent, _MADV_POPULATE_WRITE):
+                    return self._write(offset, block)
+                pages[offset : offset + len(block)] = block
+                _libc.madvise(*extent, mmap.MADV_DONTNEED)  # Or it would count as our memory.
 
     def digest(self) -> str:
         if self._written != self.nbytes:

@@ -1,7 +1,7 @@
 """Large values are files named by their content, and live as long as Python refers to them.
 
-A node keeps its files in a directory: each is written once, renamed into place and only ever
-unlinked. A client's files have no name, so nothing outlives the client.
+A node keeps its files in a directory: each is written once, renamed into place and never changed
+while anybody can see it. A client's files have no name, so nothing outlives the client.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,11 +25,12 @@ import xxhash
 from herds_proto.values.disk import Draft, link, opened, private_view, space_checked
 from herds_proto.values.layout import VALUE_BYTES_MAX, Blob
 from herds_proto.values.packed import HOOK_BYTES_MIN, Packed, PackedHook
+from herds_proto.values.spares import Spares
 
 LEASE_SECONDS = 600.0
 
 _DIGEST = re.compile("[0-9a-f]{32}")
-_FILE_MODE = 0o444  # Either end of a hard link can read it; the directory keeps others out.
+_FILE_MODE = 0o644  # Either end of a hard link can read it; the directory keeps others out.
 
 
 class Large:
@@ -73,15 +74,29 @@ class Large:
         with opened(self.store.directory / self.digest) as fd:
             return private_view(fd, self.nbytes)
 
-    def view(self) -> memoryview:
-        """As `read`, for a caller that will not write, and so never a copy of the whole."""
-        held = self._anonymous
-        return held if isinstance(held, memoryview) else self.read()
+    def pieces(self, piece_bytes: int = 1 << 20) -> Generator[bytes]:
+        """The bytes in order. Raises FileNotFoundError if they are not here, or prove damaged."""
+        checksum = xxhash.xxh3_128()
+        with contextlib.ExitStack() as cleanup:
+            starts = range(0, self.nbytes, piece_bytes)
+            if isinstance(held := self._anonymous, memoryview):
+                pieces = (bytes(held[start : start + piece_bytes]) for start in starts)
+            elif path := self.path:
+                fd = cleanup.enter_context(opened(path))
+                pieces = (os.pread(fd, piece_bytes, start) for start in starts)
+            else:
+                raise FileNotFoundError(f"{self} has not been received")
+            for piece in pieces:
+                checksum.update(piece)
+                yield piece
+        if checksum.hexdigest() != self.digest:
+            raise FileNotFoundError(f"the file of {self} was damaged")
 
     def verify(self) -> bool:
         """Check the bytes against the digest, and remove them if they are damaged."""
-        if self.present and xxhash.xxh3_128_hexdigest(self.view()) == self.digest:
-            return True
+        with contextlib.suppress(FileNotFoundError):
+            if self.present and sum(map(len, self.pieces())) == self.nbytes:
+                return True
         self._anonymous = None
         if self.store.directory is not None:
             (self.store.directory / self.digest).unlink(missing_ok=True)
@@ -108,13 +123,16 @@ class FileStore:
     """Makes frozen values and owns their files. Thread-safe.
 
     A client's store, without a `directory`, keeps its anonymous files in memory, or on the file
-    system of the directory `near`.
+    system of the directory `near`. A node's keeps up to `spare_bytes` of dead files for reuse.
     """
 
-    def __init__(self, directory: Path | None, *, near: Path | None = None) -> None:
+    def __init__(
+        self, directory: Path | None, *, near: Path | None = None, spare_bytes: int = 0
+    ) -> None:
         self.directory = directory and directory.absolute()
         self.packed_hook: PackedHook | None = None
         self.token = f"{secrets.token_hex(16)}.token"  # Who sees this file sees our directory.
+        self.spares = Spares(home, spare_bytes) if (home := self.directory or near) else None
         self._near = near
         self._lock = threading.Lock()
         self._live: dict[str, weakref.KeyedRef[str, Large]] = {}
@@ -179,11 +197,12 @@ class FileStore:
     def draft(self, nbytes: int) -> Iterator[Draft]:
         """A new file, which is gone on exit unless it was published."""
         with contextlib.ExitStack() as cleanup, space_checked(nbytes):
-            if self.directory is None:
-                path, fd = None, self._create_anonymous()
-            else:
-                path = cleanup.enter_context(self.draft_path())
+            path = self.directory and cleanup.enter_context(self.draft_path())
+            fd = self.spares.take(nbytes, path) if self.spares else None
+            if fd is None and path:
                 fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
+            elif fd is None:
+                fd = self._create_anonymous()
             cleanup.callback(os.close, fd)
             yield Draft(fd, path, nbytes)
 
@@ -201,15 +220,17 @@ class FileStore:
 
     def adopt(self, large: Large, source: Path) -> None:
         """Make `large` present by sharing the file `source`, whose content is taken on trust."""
-        if source.stat().st_size != large.nbytes:
-            raise FileNotFoundError(f"{source} is not the size of {large}")
-        if self.directory is None:
-            with opened(source) as fd:
+        with opened(source) as fd:
+            # While we hold it open it cannot be written over, but it may have been just before.
+            status = os.fstat(fd)
+            if status.st_size != large.nbytes or not os.path.samestat(status, source.stat()):
+                raise FileNotFoundError(f"{source} is not the file of {large}")
+            if self.directory is None:
                 self._hold(large, fd)
-        else:
-            with self.draft_path() as path, space_checked(large.nbytes):
-                link(source, path)
-                self._install(large, path)
+            else:
+                with self.draft_path() as path, space_checked(large.nbytes):
+                    link(source, path)
+                    self._install(large, path)
 
     @contextlib.contextmanager
     def draft_path(self) -> Iterator[Path]:
@@ -222,6 +243,10 @@ class FileStore:
         finally:
             path.unlink(missing_ok=True)
             self._drafts.discard(path.name)
+
+    @property
+    def has_garbage(self) -> bool:
+        return bool(self._deaths or not self._dead <= self._offered)
 
     def garbage(self) -> list[str]:
         """The digests that have lost their last reference. Hand each to `collect` in time."""
@@ -256,7 +281,8 @@ class FileStore:
         path = self.directory / name
         # While the file is open, unlinking is quick: its pages are freed outside the lock.
         with contextlib.suppress(FileNotFoundError), opened(path), self._lock:
-            if not any(name in s for s in (self._live, self._dead, self._drafts, [self.token])):
+            wanted = any(name in s for s in (self._live, self._dead, self._drafts, [self.token]))
+            if not (wanted or (self.spares and self.spares.keep(path))):
                 path.unlink()
 
     def _note_deaths(self) -> None:

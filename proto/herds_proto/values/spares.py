@@ -1,0 +1,111 @@
+"""Dead values' files, kept for a moment so that the next value can be written over their pages.
+
+That takes half the time of filling new ones. A spare may still be open, mapped or linked
+somewhere, so whoever takes it first proves that it is not. Holding it open then keeps the other
+takers off, and so a node and the clients on its host share the pool without a word.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import secrets
+import signal
+import time
+from functools import cached_property
+from pathlib import Path
+
+from herds_proto.values.disk import MAP_BYTES_MIN, private_view
+
+KEPT_SECONDS = 2.0
+
+_COUNT_MAX = 64
+_FREE_DISK_SHARE = 8  # Spares take at most an eighth of what is free.
+
+
+class Spares:
+    """The pool within a directory of values."""
+
+    def __init__(self, values: Path, budget_bytes: int = 0) -> None:
+        self._directory = values / "spares"
+        self._budget_bytes = budget_bytes
+
+    @property
+    def any(self) -> bool:
+        return bool(self._listing())
+
+    def keep(self, path: Path) -> bool:
+        """Move a dead value's file into the pool, if it is worth that."""
+        status = path.stat()
+        if not MAP_BYTES_MIN <= status.st_size <= self._budget_bytes or status.st_nlink > 1:
+            return False
+        with contextlib.suppress(OSError):
+            disk, sizes = os.statvfs(path), [size for size, _ in self._listing()]
+            room = min(self._budget_bytes, disk.f_bavail * disk.f_frsize // _FREE_DISK_SHARE)
+            if len(sizes) < _COUNT_MAX and sum(sizes) + status.st_size <= room and self._is_safe:
+                os.utime(path)
+                path.rename(self._directory / f"{status.st_size}-{secrets.token_hex(16)}")
+                return True
+        return False
+
+    def take(self, nbytes: int, new_name: Path | None) -> int | None:
+        """A descriptor of a file of `nbytes` that nobody else can see, if there is one."""
+        if nbytes < MAP_BYTES_MIN:
+            return None
+        similar = [(abs(n - nbytes), name) for n, name in self._listing() if n < 2 * nbytes < 4 * n]
+        for _, name in sorted(similar):
+            path = self._directory / name
+            with contextlib.suppress(OSError), contextlib.ExitStack() as unless_taken:
+                fd = os.open(path, os.O_RDWR)
+                unless_taken.callback(os.close, fd)
+                # In this order: an earlier taker links or moves the file before closing it.
+                if _is_only_user(fd) and path.stat().st_nlink == 1:
+                    os.utime(fd)
+                    os.ftruncate(fd, nbytes)
+                    if new_name:
+                        path.rename(new_name)
+                    unless_taken.pop_all()
+                    return fd
+        return None
+
+    def decay(self) -> None:
+        """Remove the spares that nobody has written to lately."""
+        for _, name in self._listing():
+            with contextlib.suppress(FileNotFoundError):
+                if abs(time.time() - (self._directory / name).stat().st_mtime) >= KEPT_SECONDS:
+                    (self._directory / name).unlink()
+
+    def _listing(self) -> list[tuple[int, str]]:
+        try:
+            names = os.listdir(self._directory)
+        except OSError:
+            return []
+        return [(int(size), name) for name in names if (size := name.partition("-")[0]).isdigit()]
+
+    @cached_property
+    def _is_safe(self) -> bool:
+        """Whether this file system tells when a file is mapped. An overlay, for one, does not."""
+        self._directory.mkdir(exist_ok=True)
+        path = self._directory / f"0-{secrets.token_hex(16)}"
+        try:
+            with path.open("x+b") as file:
+                file.truncate(MAP_BYTES_MIN)
+                with path.open("rb") as reader:
+                    mapped = private_view(reader.fileno(), MAP_BYTES_MIN)
+                refused_while_mapped = not _is_only_user(file.fileno())
+                del mapped
+                return refused_while_mapped and _is_only_user(file.fileno())
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _is_only_user(fd: int) -> bool:
+    """The kernel grants a write lease only on a file that nobody else has open or mapped."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us.
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError:
+        return False
+    return True
