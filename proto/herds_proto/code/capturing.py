@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 from herds_proto.code.loading import binder
 from herds_proto.code.model import Code, Holes, Template
 from herds_proto.pickling.bytecode import reads_of
-from herds_proto.pickling.functions import contents
+from herds_proto.pickling.functions import PYTHON_VERSION, contents
 from herds_proto.pickling.guards import Guards
-from herds_proto.pickling.functions import PYTHON_VERSION
 from herds_proto.pickling.identity import ATOMS, Unpicklable, digest
 from herds_proto.pickling.origins import installed_name
 from herds_proto.pickling.pickler import Pickler, dumps
