@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
 from threading import get_ident
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import xxhash
@@ -42,6 +43,9 @@ Function: TypeAlias = Callable[..., Any] | Registered | str
 _DEFAULT_RETRIES = 3
 _FEW = 32  # So many inputs or arguments cannot make a definition too big.
 _new = object.__new__
+_Int64 = Annotated[int, msgspec.Meta(ge=INT64_MIN, le=INT64_MAX)]
+_Field = _Int64 | Annotated[str, msgspec.Meta(max_length=FIELD_CHARS_MAX)]
+_NumberedKeys = list[tuple[_Field, _Int64, _Field]]
 _SPREAD_CHUNK_KEYS = 64  # One corrupted element costs its replica the whole chunk's vote.
 
 
@@ -235,6 +239,14 @@ class Definitions(ABC):
         return ref
 
     def _addresses(self, keys: Iterable[KeyLike], pe: int | None) -> list[Address]:
+        keys = list(keys)
+        where = self.pe if pe is None else check_pe(pe, self.npes)
+        if len(keys) > _FEW and set(map(type, keys)) == {tuple}:
+            with contextlib.suppress(msgspec.ValidationError):  # Then `_locate` finds the cause.
+                checked = msgspec.convert(keys, _NumberedKeys)
+                if where is None:
+                    return [pack((key[1] % self.npes, *key)) for key in checked]
+                return list(map(pack, map((where,).__add__, checked)))
         return [self._locate(key, pe).address for key in keys]
 
     def _range(self, keys: Any, pe: int | None) -> Placed:
@@ -292,9 +304,11 @@ class Definitions(ABC):
                     break
             else:
                 if options is None and len(inputs) <= _FEW:
-                    self._emit(pe, Transform(out, code.id, inputs, args, captures))
+                    eager = False
                     if self._regions and (region := self._regions.get(get_ident())) is not None:
                         region[pe].append(out)
+                        eager = not inputs
+                    self._emit(pe, Transform(out, code.id, inputs, args, captures, None, eager))
                     return
         code_id, captures = self._prepared(fn, code, captures, pe)
         args = self._freeze_all(args, pe)

@@ -69,6 +69,7 @@ class Transform(Op, tag=2):
     args: tuple[Any, ...] = ()
     captures: tuple[Any, ...] = ()
     options: Options | None = None
+    eager: bool = False  # A region will ask for it, so it may as well start now.
 
 
 class Upload(Op, tag=3):

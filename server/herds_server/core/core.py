@@ -227,7 +227,8 @@ class Core:
         full, refusal = self._lacks_room(), None
         define = self._refuse if full else self.shard.define
         first_record = len(self.gate.records)
-        for definition in definitions if full else self.shard.sift(definitions):
+        eager: list[ops.Transform] = []
+        for definition in definitions if full else self.shard.sift(definitions, eager):
             try:
                 if type(definition) is ops.Transform or type(definition) is ops.Put:
                     define(definition)
@@ -236,6 +237,8 @@ class Core:
             except HerdsError as error:
                 refusal = refusal or Fault.of(error)
         self._scheduler.definitions_changed()
+        if eager:
+            self._graph.demand([r.out for r in eager if self.shard.recipes.get(r.out) is r])
         if self._graph.undefined:
             accepted = self.gate.records[first_record:]
             self._graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))

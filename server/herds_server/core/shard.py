@@ -84,8 +84,13 @@ class Shard:
             self._insert(definition)
             self.records.append(definition)
 
-    def sift(self, definitions: Iterable[Definition]) -> Iterator[Definition]:
-        """`define` each key that is plainly new, at a third of the cost, and yield all else."""
+    def sift(
+        self, definitions: Iterable[Definition], eager: list[Transform]
+    ) -> Iterator[Definition]:
+        """`define` each key that is plainly new, at a third of the cost, and yield all else.
+
+        Those of the new recipes that may start at once are added to `eager`.
+        """
         values, recipes, prefix = self.values, self.recipes, self._prefix
         codes: dict[Any, Upload] = self.codes
         record, catalog, readers = self.records.append, self.catalog.fresh, self.dependents.fresh
@@ -111,6 +116,8 @@ class Shard:
                 new.code = codes[new.code].code  # One int object for all of its recipes.
                 recipes[address] = new
                 readers.append(address)
+                if new.eager:
+                    eager.append(new)
             elif type(new) is Put:
                 values[address] = new.value
             catalog.append(address)
