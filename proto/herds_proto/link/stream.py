@@ -153,16 +153,21 @@ class Stream:
         """The only writer, as gRPC demands. What queues up during one write goes in the next."""
         while True:
             self._work.clear()
-            batches, heard = self._caller.take()
-            if not batches:
+            if not await self._write_once(call):
                 await self._work.wait()
-                continue
-            request = link_pb2.OpenRequest(heard=heard)
-            for batch in batches:
-                for file in batch.files:
-                    await self._send(file)
-                request.batches.add(sequence=batch.sequence, operations=batch.operations)
-            await call.write(request)
+
+    async def _write_once(self, call: _Call) -> bool:
+        """A function of its own, so that no variable holds on to a file while the link is idle."""
+        batches, heard = self._caller.take()
+        if not batches:
+            return False
+        request = link_pb2.OpenRequest(heard=heard)
+        for batch in batches:
+            for file in batch.files:
+                await self._send(file)
+            request.batches.add(sequence=batch.sequence, operations=batch.operations)
+        await call.write(request)
+        return True
 
     async def _send(self, file: Large) -> None:
         if file.digest in self._sent_ahead:
