@@ -51,6 +51,11 @@ class Connection:
         if withdraw:
             withdraw()
 
+    @property
+    def expects_reply(self) -> bool:
+        """Whether no reply is ready, but one is due that a bare receipt could ride on."""
+        return bool(self.calls) and not self._ready
+
     def take(self) -> Receipt | None:
         """The next packet, if there is anything new to say. Values are only encoded now."""
         sender = self.sender

@@ -17,6 +17,8 @@ from herds_proto.v1 import link_pb2, link_pb2_grpc
 from herds_server.core.connection import Connection
 from herds_server.core.core import Core, FileMissing
 
+_RECEIPT_DELAY_S = 0.002
+
 
 class LinkService(link_pb2_grpc.LinkServicer):
     def __init__(
@@ -63,8 +65,13 @@ class LinkService(link_pb2_grpc.LinkServicer):
                 work.clear()
                 if receipt := connection.take():
                     await context.write(link_pb2.OpenResponse(**receipt._asdict()))
-                else:
+                    continue
+                await work.wait()
+                if connection.expects_reply:
+                    work.clear()
+                    timer = asyncio.get_running_loop().call_later(_RECEIPT_DELAY_S, work.set)
                     await work.wait()
+                    timer.cancel()
         finally:
             reader.cancel()
             core.close(connection)
