@@ -40,14 +40,23 @@ class Calls:
         return self
 
     def __exit__(self, *_: object) -> None:
-        session = self.session
-        session.inboxes.discard(self.inbox)
+        self.session.inboxes.discard(self.inbox)
         if self.open or self._held or self.inbox.files:
-            with session.lock:
-                for call, pe in [*((c, pe) for c, (pe, _) in self.open.items()), *self._held]:
-                    session.lines[pe].withdraw(call)
-                for pe, file in self.inbox.files:
-                    session.lines[pe].window.ask(ops.Returned([file.digest]))
+            self._withdraw()
+
+    def start_over(self) -> None:
+        """Withdraw all calls, and forget their replies. The deadline stays."""
+        self.__exit__()
+        self.open, self._held, self.inbox = {}, [], Inbox()
+        self.__enter__()
+
+    def _withdraw(self) -> None:
+        session = self.session
+        with session.lock:
+            for call, pe in [*((c, pe) for c, (pe, _) in self.open.items()), *self._held]:
+                session.lines[pe].withdraw(call)
+            for pe, file in self.inbox.files:
+                session.lines[pe].window.ask(ops.Returned([file.digest]))
 
     @property
     def seconds_left(self) -> float | None:

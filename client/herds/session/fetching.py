@@ -6,7 +6,7 @@ from herds.session.calls import Calls
 from herds.session.diagnosis import finish_or_stall
 from herds.session.session import Session
 from herds_proto import ops
-from herds_proto.errors import HerdsError, NodeLost, Timeout
+from herds_proto.errors import HerdsError, NodeLost, Timeout, TransformError, ValidationFailed
 from herds_proto.keys import Address, damaged
 from herds_proto.values import Large, Stored
 
@@ -44,9 +44,24 @@ def _values(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[
     session = calls.session
     # The other PEs confirm our definitions meanwhile. That orders nothing, since a node waits for
     # an input that is late, but it brings their refusals, and tells late from missing.
-    for pe in session.unapplied():
-        if pe not in wanted and not session.line(pe).is_lost:
+    unapplied = [pe for pe in session.unapplied() if not session.line(pe).is_lost]
+    for pe in unapplied:
+        if pe not in wanted:
             calls.ask(pe, ops.Ping)
+    try:
+        return _ask(calls, wanted, wait)
+    except (TransformError, ValidationFailed):
+        if not unapplied:
+            raise
+    # The key that failed may be one that we have just defined anew, on another PE.
+    calls.start_over()
+    for pe in unapplied:
+        calls.ask(pe, ops.Ping)
+    calls.finish()
+    return _ask(calls, wanted, wait)
+
+
+def _ask(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[int, list[Stored]]:
     asked = {pe: calls.ask_about(pe, ops.Fetch, part, wait) for pe, part in wanted.items()}
     if stall := finish_or_stall(calls, wait=wait):
         raise stall.error

@@ -24,6 +24,8 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
     """Evaluate a region. `agree` gathers a value from each rank that takes part."""
     faults: list[Fault] = []
     children: set[Address] = set()
+    retried: set[Address] = set()
+    hasty = session.unapplied()
     with Calls(session) as calls:
 
         def ask(keys: Region) -> None:
@@ -33,13 +35,20 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
 
         def on_progress(reply: ops.Spawned | ops.Unsettled) -> None:
             if isinstance(reply, ops.Unsettled):
-                faults.append(reply.fault)
+                # The key that failed may be one that we have just defined anew, on another PE.
+                doubtful = hasty and reply.fault.kind != "NodeLost"
+                if doubtful and (fresh := [a for a in reply.addresses if a not in retried]):
+                    session.publish()
+                    retried.update(fresh)
+                    ask(by_owner(fresh))
+                else:
+                    faults.append(reply.fault)
             elif fresh := [address for address in reply.addresses if address not in children]:
                 children.update(fresh)
                 ask(by_owner(fresh))
 
         calls.on_progress = on_progress
-        for pe in session.unapplied():
+        for pe in hasty:
             if pe not in region:
                 calls.ask(pe, ops.Ping)
         ask(region)

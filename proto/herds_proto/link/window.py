@@ -108,6 +108,8 @@ class Window:
         room = PACKET_BYTES
         while self._unsent and (not batches or len(self._unsent[0].operations) <= room):
             batch = self._unsent.popleft()
+            if 0 < batch.sequence <= self.durable:  # The new stream's welcome made it needless.
+                continue
             if batch.sequence:
                 self._retained[batch.sequence] = batch
             batches.append(batch)
@@ -129,8 +131,11 @@ class Window:
 
     def rewind(self) -> None:
         """The stream broke: queue again all that is not durable, and drop the requests."""
-        waiting = [batch for batch in self._unsent if batch.sequence]
+        taken = max(self._retained, default=self.durable)
+        waiting = [batch for batch in self._unsent if batch.sequence > taken]
         self._unsent = deque([*self._retained.values(), *waiting])
+        # After a power cut, the node may come back without what it had only applied.
+        self.applied, self._applied_bytes = self.durable, self._durable_bytes
 
     def _new(self, refusal: ops.Refused) -> bool:
         batch = self._retained.get(refusal.sequence)

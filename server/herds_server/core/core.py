@@ -184,6 +184,8 @@ class Core:
     def tick(self) -> None:
         """About half a second has passed."""
         journal, rank = self._journal, self.shard.rank
+        for peer in self._peers.values():
+            peer.tick()
         # A kernel gets one tick of grace, in case its caller only timed out and comes back.
         obstacle, previous = self._scheduler.obstacle(), self._obstacle
         self._obstacle = obstacle

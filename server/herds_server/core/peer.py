@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from herds_proto import ops
@@ -19,6 +20,8 @@ from herds_server.core.paging import larges_in, pages
 from herds_server.core.shard import Shard
 from herds_server.core.snapshot import codes_of
 from herds_server.core.trials import Trials
+
+_SYNC_CALL = -1  # Pings count up from zero.
 
 
 class Transport(Protocol):
@@ -53,20 +56,42 @@ class Peer:
         self._pings: dict[int, Callable[[], None]] = {}
         self._ping_ids = itertools.count()
         self._asked: set[Address] = set()
+        self._unwanted: set[Address] = set()
+        # Replies to a withdrawn pull may be on their way, and are too old to answer a later one.
+        self._withdrawn: Counter[Address] = Counter()
+        self._syncing = False
 
     # Requests
 
     def pull(self, addresses: list[Address]) -> None:
+        if self._unwanted:
+            self._withdraw([address for address in addresses if address in self._unwanted])
+        addresses = [address for address in addresses if address not in self._asked]
         self._asked.update(addresses)
-        for page, _ in pages(addresses):
+        for page, _ in pages(addresses) if addresses else ():
             trials = self._trials_among(addresses[page])
             self._upload_code([trial.recipe for trial in trials])
             self._window.ask(*trials, ops.Pull(addresses[page]))
 
     def unpull(self, addresses: list[Address]) -> None:
+        """It takes until the next tick, or it could chase its own pull round a cycle for ever."""
+        self._unwanted.update(addresses)
+
+    def tick(self) -> None:
+        self._withdraw(sorted(self._unwanted))
+
+    def _withdraw(self, addresses: list[Address]) -> None:
+        self._unwanted.difference_update(addresses)
+        addresses = [address for address in addresses if address in self._asked]
+        if not addresses:
+            return
         self._asked.difference_update(addresses)
+        for address in addresses if self._downloads else ():
+            self._downloads.pop(address, None)
         for page, _ in pages(addresses):
             self._window.ask(ops.Unpull(addresses[page]))
+        self._withdrawn.update(addresses)
+        self._ping(partial(self._confirm_withdrawal, addresses))
 
     def deliver(
         self,
@@ -74,7 +99,7 @@ class Peer:
         definitions: Sequence[ops.Definition],
         done: Callable[[Fault | None], None],
     ) -> None:
-        """Send a kernel's definitions; `done` gets the first refusal once they are applied."""
+        """Send a kernel's definitions; `done` gets the first refusal once they are durable."""
         self._upload_code(definitions)
         first = self._window.sequence + 1
         self._window.define(definitions)
@@ -83,11 +108,20 @@ class Peer:
     def refresh(self, done: Callable[[], None]) -> None:
         """Call `done` once every deletion that the peer has made so far is known here."""
         if self._copies or self._downloads or self._asked:
-            ping = next(self._ping_ids)
-            self._pings[ping] = done
-            self._window.ask(ops.Ping(ping))
+            self._ping(done)
         else:
             done()
+
+    def _ping(self, done: Callable[[], None]) -> None:
+        ping = next(self._ping_ids)
+        self._pings[ping] = done
+        self._window.ask(ops.Ping(ping))
+
+    def _confirm_withdrawal(self, addresses: list[Address]) -> None:
+        self._withdrawn.subtract(addresses)
+        for address in addresses:
+            if not self._withdrawn[address]:
+                del self._withdrawn[address]
 
     def _trials_among(self, addresses: list[Address]) -> list[ops.Trial]:
         return list(filter(None, map(self._trials.get, addresses))) if self._trials.recipes else []
@@ -103,22 +137,32 @@ class Peer:
 
     @property
     def wanted(self) -> bool:
-        return self._window.busy or bool(self._asked)
+        return self._window.busy or bool(self._asked or self._pings)
 
     def take(self) -> tuple[list[Batch], int]:
+        if self._deliveries and not self._syncing:
+            self._syncing = True
+            self._window.ask(ops.Sync(_SYNC_CALL))
         return self._window.take(), self._window.durable
 
     def receive(self, receipt: Receipt) -> None:
         replies, files = self._window.receive(receipt)
         for reply in replies:
             match reply:
-                case ops.Pulled() if files:
+                case ops.Pulled() if files or self._withdrawn:
                     for address, value in zip(reply.addresses, reply.values, strict=True):
                         self._download(address, value)
                 case ops.Pulled():
                     self._store(dict(zip(reply.addresses, reply.values, strict=True)))
                 case ops.PullFailed():
-                    self._fail(reply.addresses, reply.fault)
+                    self._fail(
+                        [a for a in reply.addresses if a not in self._withdrawn], reply.fault
+                    )
+                case ops.Answer() | ops.Failure() if reply.id == _SYNC_CALL:
+                    self._syncing = False
+                    self.transport.wake()
+                    if isinstance(reply, ops.Failure):
+                        self._fail_deliveries(reply.fault)
                 case ops.Deleted():
                     self._drop_copies(reply.selection)
                 case ops.Answer() if reply.id in self._pings:
@@ -127,28 +171,32 @@ class Peer:
                     for delivery in self._deliveries:
                         if reply.sequence in delivery.sequences:
                             delivery.refusal = delivery.refusal or reply.fault
-        while self._deliveries and self._deliveries[0].sequences[-1] <= self._window.applied:
+        while self._deliveries and self._deliveries[0].sequences[-1] <= self._window.durable:
             delivery = self._deliveries.popleft()
             delivery.done(delivery.refusal)
 
     def broken(self) -> None:
-        self._window.rewind()
+        self._rewind()
         for address in self._copies.members(hidden=True):
             self._shard.values.pop(address, None)
         self._copies = Catalog()
         self._downloads.clear()
         self._ask_again(sorted(self._asked))
-        self._answer_pings()
 
     def lost(self, fault: Fault) -> None:
         addresses = [address for address in self._graph.pulling if owner(address) == self.rank]
         self._fail(sorted(addresses), fault)
         self._asked.clear()
-        self._window.rewind()
-        self._answer_pings()
+        self._rewind()
+        self._fail_deliveries(fault)
+
+    def _fail_deliveries(self, fault: Fault) -> None:
+        """End the wait for their parents. The deliveries themselves go on."""
         self._graph.fail([delivery.parent for delivery in self._deliveries], fault)
 
-    def _answer_pings(self) -> None:
+    def _rewind(self) -> None:
+        self._window.rewind()
+        self._syncing = False
         pings, self._pings = self._pings, {}
         for done in pings.values():
             done()
@@ -175,6 +223,10 @@ class Peer:
 
     def _download(self, address: Address, value: Stored) -> None:
         files = list(larges_in([value]))
+        if address in self._withdrawn:
+            if files:
+                self._window.ask(ops.Returned([file.digest for file in files]))
+            return
         if not files:
             self._store({address: value})
             return

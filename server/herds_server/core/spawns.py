@@ -1,7 +1,8 @@
 """Makes the keys that a kernel defines take effect once, and before its result can be read.
 
 The result and the definitions are journalled as one record. The definitions are then delivered,
-again after a restart if need be, and the result lands when every PE has applied its share.
+again after a restart if need be, and the result lands when every other PE has made its share
+durable: after that nobody would deliver it again.
 """
 
 from __future__ import annotations
