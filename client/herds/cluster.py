@@ -7,6 +7,8 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
+import weakref
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,9 +57,9 @@ class Cluster(Context):
         self.peers_file: Path = peers.path
         self._network = GrpcNetwork(peers, client_loop(), FileStore(None))
         self._use(Session(self.npes, self._network))
-        self._process = os.getpid()
         self._flush_timeout: float | None = None
-        atexit.register(self.close)
+        _clusters.add(self)
+        atexit.register(self._close_at_exit)
 
     def run(self, program: Function, *args: Any, timeout: float | None = None) -> list[Any]:
         """Run `program(ctx, *args)` on every PE, and return the results by rank."""
@@ -81,9 +83,9 @@ class Cluster(Context):
     def close(self) -> None:
         """Flush and disconnect. The cluster and its keys stay."""
         session = self._session
-        if session.halt or os.getpid() != self._process:
+        if session.halt:
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         try:
             session.sync(self._flush_timeout)
             session.say_goodbye(_GOODBYE_S)
@@ -96,7 +98,14 @@ class Cluster(Context):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+        self._close_after(failure=kind is not None)
+
+    def _close_at_exit(self) -> None:
+        # An uncaught exception, Ctrl-C above all, sets `last_value`; at a prompt, so does any.
+        self._close_after(failure=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+
+    def _close_after(self, *, failure: bool) -> None:
+        if not failure:
             self.close()
             return
         self._flush_timeout = _FLUSH_ON_ERROR_S
@@ -109,3 +118,19 @@ class Cluster(Context):
     def __repr__(self) -> str:
         state = "closed" if self._session.halt else "open"
         return f"<herds.Cluster: {self.npes} PEs, {state}, {self.peers_file}>"
+
+
+_clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """The network's thread stays with the parent, so the child's calls would wait for ever."""
+    message = (
+        "a Cluster does not work in a forked process. Start processes with multiprocessing's "
+        '"spawn" method, and call herds.connect(cluster.peers_file) in each.'
+    )
+    for cluster in _clusters:
+        cluster._session.stop(lambda: HerdsError(message))
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

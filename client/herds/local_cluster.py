@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import time
 
@@ -26,7 +25,6 @@ class LocalCluster(Cluster):
         except BaseException:
             super().close()
             raise
-        atexit.register(self.close)
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -37,7 +35,6 @@ class LocalCluster(Cluster):
         """Flush, disconnect and stop the nodes. In a forked child, leave them to their owner."""
         if not self._local_nodes.owned:
             return
-        atexit.unregister(self.close)
         try:
             super().close()
         finally:

@@ -227,12 +227,8 @@ class Node:
 
     def execute(self, plan: Plan) -> None:
         if plan.errand not in self._lanes:
-            marker = bytearray(len(self._running.marker)) if plan.errand else self._running.marker
-            core = self._core
-            self._lanes[plan.errand] = (
-                Worker("herds-errands" if plan.errand else "herds-kernels"),
-                Evaluator(core.shard, self._config.npes, self._files, core.tally, marker),
-            )
+            name = "herds-errands" if plan.errand else "herds-kernels"
+            self._lanes[plan.errand] = Worker(name), self._new_evaluator(plan.errand)
         worker, evaluator = self._lanes[plan.errand]
         if len(plan.recipes) > 1:
             self._polls[plan] = self._loop.call_later(_POLL_S_MIN, self._poll, plan, _POLL_S_MIN)
@@ -240,7 +236,13 @@ class Node:
         worker.submit(plan, partial(evaluator.run, plan), then)  # type: ignore[arg-type]
 
     def interrupt(self, plan: Plan) -> None:
-        self._lanes[plan.errand][0].interrupt(plan)
+        worker, _ = self._lanes[plan.errand]
+        if worker.interrupt(plan):  # The abandoned thread keeps its evaluator.
+            self._lanes[plan.errand] = worker, self._new_evaluator(plan.errand)
+
+    def _new_evaluator(self, errand: bool) -> Evaluator:
+        marker = bytearray(len(self._running.marker)) if errand else self._running.marker
+        return Evaluator(self._core.shard, self._config.npes, self._files, self._core.tally, marker)
 
     def _poll(self, plan: Plan, delay: float) -> None:
         """Pick up early outcomes, which would otherwise wait for a slow kernel after them."""

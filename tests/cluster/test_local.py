@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
@@ -16,14 +15,9 @@ import pytest
 
 import herds
 from herds_proto.peers import Peers
+from tests.cluster.signals import eventually
 
 KEY = ("x", 1, 0)
-
-
-def eventually(condition):
-    """Wait for what other processes do unannounced. The test's timeout bounds the wait."""
-    while not condition():
-        time.sleep(0.01)
 
 
 def is_gone(process):
@@ -202,6 +196,15 @@ def test_forked_children_neither_stop_nor_prolong_the_cluster(owner):
     assert next(line for line in process.stdout if line.startswith("got")) == "got 7\n"
     process.kill()
     eventually(footprint.is_gone)
+
+
+def test_a_forked_child_is_told_to_connect_anew(owner):
+    process, _ = owner("""
+        if (child := os.fork()) == 0:
+            cluster.fetch(("x", 0, 0))
+        os.waitpid(child, 0)
+    """)
+    assert "HerdsError: a Cluster does not work in a forked process" in process.communicate()[0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a parent-death signal")

@@ -40,6 +40,7 @@ class GrpcNetwork:
         self.sender = secrets.token_bytes(16)
         self._peers, self._loop = peers, loop
         self._pumps: dict[int, Pump] = {}
+        self._closed = False
 
     now = staticmethod(time.monotonic)
 
@@ -53,7 +54,8 @@ class GrpcNetwork:
         self._loop.call_soon_threadsafe(self._wake, pe)
 
     def soon(self, callback: Callable[[], None]) -> None:
-        self._loop.call_soon_threadsafe(self._loop.call_later, _LINGER_S, callback)
+        if not self._closed:
+            self._loop.call_soon_threadsafe(self._loop.call_later, _LINGER_S, callback)
 
     def get(self, queue: SimpleQueue[T], timeout: float | None) -> T:
         return queue.get(timeout=timeout)
@@ -78,10 +80,13 @@ class GrpcNetwork:
         self._wait(self.aclose(), None)
 
     async def aclose(self) -> None:
+        self._closed = True
         await asyncio.gather(*(pump.close() for pump in self._pumps.values()))
 
     def _connect(self, line: Line) -> None:
         try:
+            if self._closed:
+                raise HerdsError("this cluster has been closed")
             self._pumps[line.pe] = self.open_pump(line)
         except HerdsError as error:
             self._pumps[line.pe] = _Unusable(line, Fault.of(error))
