@@ -26,6 +26,8 @@ from herds_proto.peers import Peers
 # `subprocess.run`, and it logs every refused connection, which we report ourselves.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Its newer client engine hands each message through one more thread: a fifth of a round trip.
+os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
 
 MESSAGE_BYTES_MAX = 64 << 20
 
