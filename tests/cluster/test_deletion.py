@@ -1,5 +1,6 @@
 """`delete` and `drop`: what goes leaves no trace on any PE, and what stays keeps its value."""
 
+import itertools
 import operator
 import os
 import threading
@@ -18,7 +19,7 @@ def increment(x):
 def chain(cluster, keys):
     cluster.put(keys[0], 0)
     step = cluster.register(increment)
-    for source, key in zip(keys, keys[1:], strict=False):
+    for source, key in itertools.pairwise(keys):
         cluster.transform(key, step, [source])
 
 

@@ -9,7 +9,15 @@ from herds_proto.values.fingerprints import fingerprint
 from herds_proto.values.layout import VALUE_BYTES_MAX
 from herds_proto.values.packed import Packed, PackedHook
 from herds_proto.values.store import FileStore, Large
-from herds_proto.values.stored import FROZEN, LARGE_BYTES_MIN, Stored, freeze, same, thaw
+from herds_proto.values.stored import (
+    FROZEN,
+    LARGE_BYTES_MIN,
+    Stored,
+    freeze,
+    is_canonical,
+    same,
+    thaw,
+)
 
 __all__ = [
     "FROZEN",
@@ -23,6 +31,7 @@ __all__ = [
     "Stored",
     "fingerprint",
     "freeze",
+    "is_canonical",
     "same",
     "thaw",
 ]

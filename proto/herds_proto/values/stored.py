@@ -70,6 +70,22 @@ def same(a: Stored, b: Stored) -> bool:
     return type(a) is type(b) and (a == b or (a != a and b != b))
 
 
+def is_canonical(large: Large) -> bool:
+    """Whether an equal value, made by another process, freezes to the same bytes.
+
+    A pickle records the order of a set, and records and long doubles have padding.
+    """
+    try:
+        blob = large.view()
+        if blob[0] != layout.ARRAY:
+            return blob[0] in b"BSI"
+        layout.check(blob)
+    except (FileNotFoundError, ValueError):
+        return False
+    dtype = layout.view_array(blob).dtype
+    return dtype.names is None and dtype.char not in "gG"
+
+
 def _same_numbers(a: Packed | Large, b: Packed | Large) -> bool:
     """Equal numbers can differ in their bits: in a NaN, the sign of a zero, or padding."""
     try:

@@ -102,6 +102,7 @@ class Core:
             for record in records:
                 if isinstance(record, (Mark, Gone)):
                     self._senders.replay(record)
+                    self.shard.dead_bytes += RECORD_BYTES
                 else:
                     replay(record)
         if any_files:
@@ -110,16 +111,16 @@ class Core:
         self._spawns.resume()
 
     def give_up(self, address: Address, fault: Fault) -> None:
-        """Never run again the kernel of a key, ours or a peer's, that keeps killing this node."""
-        if self.shard.owns(address):
-            self.shard.fail(address, fault)
-        else:
+        """Fail a key whose kernel keeps killing this node; of a peer's, fail our replica."""
+        if not self.shard.owns(address):
             self._banned[address] = fault
+        elif address not in self.shard.values:
+            self.shard.fail(address, fault)
 
     @property
     def wants_compaction(self) -> bool:
         threshold = max(_COMPACTION_BYTES_MIN, self._journal.journal_bytes // 2)
-        return self.shard.dead_bytes > (_COMPACTION_BYTES_MIN if self._journal.full else threshold)
+        return self.shard.dead_bytes > (_COMPACTION_BYTES_MIN if self._disk_is_full else threshold)
 
     def snapshot(self) -> Iterator[tuple[bytes, Sequence[Large]]]:
         """Journal payloads for the state at this call, which must follow a `turn`."""
@@ -172,8 +173,8 @@ class Core:
             if not all(file.present for file in files):
                 raise FileMissing
             if sequence:
-                self._senders.advance(sender, sequence, self._define(batch, sender))
-                self.shard.dead_bytes += RECORD_BYTES
+                refusal = self._define(batch, sender)
+                self.shard.dead_bytes += self._senders.advance(sender, sequence, refusal)
             else:
                 for request in batch:
                     self._serve(connection, request)
@@ -196,7 +197,7 @@ class Core:
                 connection.rejection = Fault.of(self._disk_full())
                 self.close(connection)
         elif journal.copy_state == "full":
-            self._fail_syncs(OutOfSpace(f"the disk that holds PE {rank}'s second copy is full"))
+            self._fail_syncs(self._disk_full())
         elif journal.copy_down_s >= self._node_timeout:
             message = (
                 f"PE {rank} cannot make its keys durable: PE {(rank + 1) % self._npes}, which "
@@ -208,7 +209,7 @@ class Core:
     def turn(self) -> None:
         """Act on the events since the last turn."""
         self.gate.turn()
-        if self._journal.full and self._graph.queue:
+        if self._graph.queue and self._disk_is_full:
             self._scheduler.refuse_queue(Fault.of(self._disk_full()))
             self.gate.turn()
         if self._graph.pulls:
@@ -278,20 +279,27 @@ class Core:
                     demand.drop_undefined()
 
     def _lacks_room(self) -> bool:
-        return self._journal.full or self.shard.key_count >= self._keys_max
+        return self._disk_is_full or self.shard.key_count >= self._keys_max
 
     def _refuse(self, definition: ops.Put | ops.Transform) -> None:
-        if self._journal.full:
+        if self._disk_is_full:
             raise self._disk_full()
         raise OutOfSpace(
             f"PE {self.shard.rank} holds {self.shard.key_count:,} keys, all that its memory limit "
             "allows. Delete some, use a KeyRange, or raise --memory-limit."
         )
 
+    @property
+    def _disk_is_full(self) -> bool:
+        """Ours or our holder's. What room it has left must serve deletions and compaction."""
+        return self._journal.full or self._journal.copy_state == "full"
+
     def _disk_full(self) -> OutOfSpace:
-        return OutOfSpace(
-            f"the disk of PE {self.shard.rank} is full. Nothing is lost; delete keys or free space."
-        )
+        disk = f"the disk of PE {self.shard.rank}"
+        if not self._journal.full:
+            holder = (self.shard.rank + 1) % self._npes
+            disk = f"the disk of PE {holder}, which holds PE {self.shard.rank}'s second copy,"
+        return OutOfSpace(f"{disk} is full. Nothing is lost; delete keys or free space.")
 
     # Requests
 
@@ -318,8 +326,7 @@ class Core:
             case ops.Trial():
                 self._trials.add(request)
                 if fault := self._banned.pop(request.recipe.out, None):
-                    connection.reply(ops.PullFailed([request.address], fault))
-                    self._trials.discard(request.address)
+                    self._trials.forfeit(request, fault)
             case ops.Returned():
                 for digest in request.digests:
                     connection.lent.pop(digest, None)

@@ -19,7 +19,7 @@ def weight(item: Any) -> int:
     """About how many bytes `item` takes in a message."""
     kind = type(item)
     if kind is bytes or kind is str:
-        return len(item)
+        return len(item) if kind is bytes or item.isascii() else 4 * len(item)
     if kind is Packed:
         return int(item.nbytes)
     if isinstance(item, list | tuple):

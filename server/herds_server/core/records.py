@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from herds_proto.errors import Fault
-from herds_proto.keys import Address
+from herds_proto.keys import Address, Field
 from herds_proto.ops import Evaluate, Name, Op, Put, Refused, Transform, Upload
 
 Nested: TypeAlias = Put | Transform | Evaluate
@@ -47,10 +47,13 @@ class Witnessed(Op, tag=84):
     """These large results have left the node, so recomputing them must give the same."""
 
     addresses: list[Address]
+    # Those that could not be recognized if they came again. Their files are synced and copied.
+    kept: tuple[Any, ...] = ()
 
 
 class Erased(Op, tag=85):
     addresses: list[Address]
+    namespaces: tuple[Field, ...] = ()  # By name, so that a full disk has room for any `drop`.
 
 
 class Mark(Op, tag=86):

@@ -1,4 +1,4 @@
-"""One node's part in a deletion. The caller runs the rounds; see `herds.deletion`."""
+"""One node's part in a deletion. The caller runs the rounds; see `herds.session.deletion`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def remove(shard: Shard, removal: Remove) -> list[Address]:
         if sources and address in shard.values:  # Defined since the caller's first round.
             shard.keep(address)
     doomed = shard.catalog.select(removal.selection, hidden=True)
-    shard.erase(doomed)
+    shard.erase(doomed, tuple(removal.selection.namespaces))
     selected = Selected(Selection(doomed, []))
     views = [address for address in shard.transient if selected.touches(address)]
     for address in views:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from herds_proto.errors import Fault
 from herds_proto.ops import Refused
 from herds_server.core.gate import Gate
+from herds_server.core.paging import weight
 from herds_server.core.records import Gone, Mark, Record
+from herds_server.core.shard import RECORD_BYTES
 
 # Callers that vanish without a goodbye are remembered up to this many.
 _ABSENT_MAX = 10_000
@@ -40,8 +42,9 @@ class Senders:
                 self.forget(absent)
         return sender
 
-    def advance(self, sender: Sender, sequence: int, refusal: Fault | None) -> None:
-        """Note that a batch has been applied."""
+    def advance(self, sender: Sender, sequence: int, refusal: Fault | None) -> int:
+        """Note that a batch has been applied. Returns about how many bytes the note takes."""
+        nbytes = RECORD_BYTES
         sender.applied = sequence
         if refusal:
             sender.refusals.append(Refused(sequence, refusal))
@@ -49,7 +52,10 @@ class Senders:
             uploads = _copy(sender.uploads) if sender.uploads_changed else None
             sender.uploads_changed = False
             self._gate.records.append(Mark(sender.id, sequence, sender.refusals.copy(), uploads))
+            if uploads or sender.refusals:
+                nbytes += weight((uploads, sender.refusals))
         self._acknowledge(sender)
+        return nbytes
 
     def forget(self, sender: Sender) -> None:
         if self._senders.pop(sender.id, None) and sender.applied:

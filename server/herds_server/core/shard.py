@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
-from herds_proto.keys import Address, describe, pack, parse
-from herds_proto.ops import Builtin, Definition, Name, Put, Transform, Upload
+from herds_proto.keys import Address, Field, describe, pack, parse
+from herds_proto.ops import Builtin, Definition, Name, Put, Selection, Transform, Upload
 from herds_proto.spans import overlap
-from herds_proto.values import Large, Packed, Stored, same
+from herds_proto.values import Large, Stored, is_canonical, same
 from herds_server.core.catalog import Catalog
 from herds_server.core.dependents import Dependents
+from herds_server.core.paging import weight
 from herds_server.core.records import (
     Erased,
     Failed,
@@ -131,8 +132,7 @@ class Shard:
             self.dead_bytes += getattr(upload.payload, "nbytes", 0)  # It may soon be.
 
     def name(self, name: Name) -> None:
-        self.names[name.name] = name
-        self.records.append(name)
+        self._write(name)
 
     def _insert(self, definition: Put | Transform) -> None:
         address = definition.out
@@ -228,7 +228,6 @@ class Shard:
 
     def spawn(self, spawning: Spawning) -> None:
         self._write(spawning)
-        self.dead_bytes += RECORD_BYTES * len(spawning.definitions)
 
     def land(self, landed: Landed) -> None:
         self._write(landed)
@@ -242,7 +241,12 @@ class Shard:
             if type(self.values.get(source)) is Large
         ]
         if results := [s for s in sources if s in self.recipes and s not in self.witnessed]:
-            self._write(Witnessed(results))
+            self._write(self.testimony({address: self.values[address] for address in results}))
+
+    @staticmethod
+    def testimony(results: dict[Address, Any]) -> Witnessed:
+        kept = tuple(large for large in results.values() if not is_canonical(large))
+        return Witnessed(list(results), kept)
 
     def _holders(self, address: Address) -> list[Address]:
         return self.catalog.overlapping(address) if address in self.transient else [address]
@@ -257,18 +261,18 @@ class Shard:
             raise HerdsError(f"{describe(address)} lost its value during a delete; call it again")
         self._write(Put(address, self.values[address], parse(address).is_span))
 
-    def erase(self, addresses: list[Address]) -> None:
+    def erase(self, addresses: list[Address], namespaces: tuple[Field, ...]) -> None:
+        """`addresses` include all that the `namespaces` hold."""
         if addresses:
-            self._write(Erased(addresses))
+            others = [a for a in addresses if not (namespaces and parse(a).namespace in namespaces)]
+            self._write(Erased(others, namespaces))
 
     def _drop(self, address: Address) -> None:
         if not self.defines(address):
             return
         value = self.values.pop(address, None)
-        self.dead_bytes += 2 * RECORD_BYTES + _journalled_bytes([value])
-        if recipe := self.recipes.get(address):
-            self.dead_bytes += len(recipe.inputs) * len(address)
-            self.dead_bytes += _journalled_bytes((*recipe.args, *recipe.captures))
+        self.dead_bytes += 2 * (RECORD_BYTES + len(address)) + weight(value)
+        if address in self.recipes:
             self.dependents.discard(address)
             self.barren.discard(address)
             for table in (
@@ -279,7 +283,8 @@ class Shard:
                 self.children,
                 self.witnessed,
             ):
-                table.pop(address, None)
+                if address in table:
+                    self.dead_bytes += weight(table.pop(address))
         self.catalog.discard(address)
         self.key_count -= 1
 
@@ -306,6 +311,7 @@ class Shard:
             case Upload():
                 self.codes[record.code] = record
             case Name():
+                self.dead_bytes += weight(self.names.get(record.name))
                 self.names[record.name] = record
             case Failed():
                 self.spawning.pop(record.address, None)
@@ -313,6 +319,7 @@ class Shard:
                 self.failures[record.address] = record.fault
             case Spawning():
                 self.spawning[record.address] = record
+                self.dead_bytes += weight(record)
             case Landed():
                 self.spawning.pop(record.address, None)
                 if record.children:
@@ -323,7 +330,8 @@ class Shard:
             case Witnessed():
                 self.witnessed |= {a: self.values[a] for a in record.addresses if a in self.values}
             case Erased():
-                for address in record.addresses:
+                named = self.catalog.select(Selection([], [*record.namespaces]), hidden=True)
+                for address in record.addresses + named:
                     self._drop(address)
 
 
@@ -338,10 +346,6 @@ def _may_be_block(definition: Put | Transform) -> bool:
 def _shape(recipe: Transform) -> tuple[int, str]:
     """The options that decide a recipe's value; the others only guard it."""
     return (recipe.options.outputs, recipe.options.mapping) if recipe.options else (0, "")
-
-
-def _journalled_bytes(values: Iterable[Stored]) -> int:
-    return sum(value.nbytes for value in values if type(value) is Packed)
 
 
 def _divergence(address: Address) -> Diverged:

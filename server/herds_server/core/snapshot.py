@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from herds_proto.errors import Fault, HerdsError
@@ -9,7 +10,7 @@ from herds_proto.keys import Address, describe
 from herds_proto.ops import Builtin, Put, Transform
 from herds_proto.values import Large, Stored
 from herds_server.core.paging import larges_in, pages, weight
-from herds_server.core.records import Failed, Landed, Record, Results, Witnessed
+from herds_server.core.records import Failed, Landed, Record, Results
 from herds_server.core.shard import Shard
 
 _BUILTIN_IDS_END = 1000
@@ -21,7 +22,7 @@ def snapshot(shard: Shard, pinned_codes: set[int]) -> Iterator[list[Record]]:
     shard.dead_bytes = 0
     first: list[Record] = [upload for upload in shard.codes.values() if upload.payload is not None]
     first += shard.names.values()
-    last: list[Record] = [Witnessed(list(shard.witnessed))]
+    last: list[Record] = [shard.testimony(shard.witnessed)]
     last += [Failed(address, fault) for address, fault in shard.failures.items()]
     last += [
         Landed(address, shard.forwards.get(address), shard.children.get(address, []))
@@ -84,8 +85,12 @@ def codes_of(definitions: Iterable[object]) -> set[int]:
 def forget_lost_values(shard: Shard) -> None:
     """Make lazy again each result whose file did not survive; a value that was put has failed."""
     kinds = {Large, list}
+    # A result's file is never synced, so a power cut can leave it with its size but not its bytes.
+    # The journal has checked the others.
+    verify = functools.cache(lambda large: large.verify())
     for address in [a for a, value in shard.values.items() if type(value) in kinds]:
-        if all(large.present for large in larges_in([shard.values[address]])):
+        larges = larges_in([shard.values[address]])
+        if all(verify(large) if address in shard.recipes else large.present for large in larges):
             continue
         del shard.values[address]
         if address not in shard.recipes:

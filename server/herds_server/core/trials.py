@@ -9,6 +9,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
+import msgspec
+
+from herds_proto.errors import Fault
 from herds_proto.keys import Address, parse
 from herds_proto.ops import Builtin, Transform, Trial
 from herds_server.core.shard import Shard
@@ -38,6 +41,10 @@ class Trials:
         inputs = trial.recipe.inputs
         self.recipes[trial.address] = Transform(trial.address, Builtin.TRIAL, inputs, (trial,))
         self._shard.transient.add(trial.address)
+
+    def forfeit(self, trial: Trial, fault: Fault) -> None:
+        """Cast the ballot of a replica that raised, without running it."""
+        self._shard.values[trial.address] = [msgspec.msgpack.encode(fault)]
 
     def get(self, address: Address) -> Trial | None:
         recipe = self.recipes.get(address)

@@ -129,8 +129,6 @@ class Feed:
             and log.ends_record(holding.size, holding.chain)
         )
         self._edition, self._sent = log.edition, holding.size if resume else 0
-        if not resume:
-            self._fall_behind()
         return pb.FromOwner(begin=pb.Begin(resume=resume, size=log.size))
 
     def _acknowledged(self, ack: pb.Ack) -> None:
