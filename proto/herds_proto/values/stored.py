@@ -76,7 +76,7 @@ def is_canonical(large: Large) -> bool:
     A pickle records the order of a set, and records and long doubles have padding.
     """
     try:
-        blob = large.view()
+        blob = large.read()
         if blob[0] != layout.ARRAY:
             return blob[0] in b"BSI"
         layout.check(blob)
