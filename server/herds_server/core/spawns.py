@@ -36,6 +36,10 @@ class Spawns:
         self._peer, self._define, self._publish = peer, define, publish
 
     def start(self, spawn: Spawn) -> None:
+        address = spawn.record.address
+        if address in self._shard.children and spawn.record.forward is None:
+            self._publish({address: spawn.record.value})  # Only its value was lost.
+            return
         for upload in spawn.uploads:
             self._shard.upload(upload)
         self._shard.spawn(spawn.record)
@@ -74,6 +78,7 @@ class Spawns:
         shard.land(Landed(address, spawning.forward, children))
         if spawning.forward is None:
             self._publish({address: spawning.value})
+            shard.witness([address])  # Another value would not fit its children.
         elif self._graph.is_awaited(address):
             self._graph.demand([address])
 
