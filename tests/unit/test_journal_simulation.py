@@ -11,14 +11,11 @@ from collections import deque
 import pytest
 
 from herds_proto.errors import ConfigError, OutOfSpace
-from herds_proto.v1 import copies_pb2 as pb
 from herds_server.storage import feed, holder, journal, log, owner, recovery
-from herds_server.storage.feed import Feed, raise_if_final
-from herds_server.storage.holder import Holder, Session
+from herds_server.storage.holder import Holder
 from herds_server.storage.journal import Journal
-from herds_server.storage.owner import Owner
-from herds_server.storage.recovery import Recovery, hello
 from tests.sim.disk import Crash, Drive, SimAttachment
+from tests.sim.journals import HolderEnd, OwnerEnd
 
 SEEDS = int(os.environ.get("JOURNAL_SEEDS", 150))
 DIGESTS = [f"{i:032x}" for i in range(8)]
@@ -35,60 +32,23 @@ def load(drive):
     return Journal(drive.directory("data"), 0, 2, scratch=False, ballast_bytes=400)
 
 
-class Stream:
-    def __init__(self, first):
-        self.up, self.down, self.session = deque([first]), deque(), Session()
-
-
-class Process:
-    def __init__(self, world, drive):
-        self.world, self.rng, self.drive = world, world.rng, drive
-        self.role = self.sync = None
-
-    def step_sync(self):
-        """Begin, run and end are separate steps, as they are around the real thread."""
-        if self.sync is None:
-            if self.role.wants_sync:
-                self.sync, self.ran = self.role.begin_sync(), False
-        elif not self.ran:
-            self.sync.run()
-            self.ran = True
-        else:
-            sync, self.sync = self.sync, None
-            self.role.end_sync(sync)
-
-
-class HolderProcess(Process):
+class HolderProcess(HolderEnd):
     def step(self):
         if self.role is None:
             self.role = Holder(load(self.drive), self.drive.intern)
-        streams, draw = self.world.streams, self.rng.random()
+        streams, draw = self.pair.streams, self.rng.random()
         if draw < 0.3:
             self.step_sync()
         elif draw < 0.35:
             self.role.tick(0.25)
             self.drive.collect()
         elif streams:
-            stream = self.rng.choice(streams)
-            if stream.up and stream.up[0] is None:
-                self.role.disconnect(stream.session)
-                streams.remove(stream)
-                return
-            if stream.up:
-                self.role.receive(stream.session, stream.up.popleft())
-            if (message := self.role.next_message(stream.session)) is not None:
-                stream.down.append(message)
-            elif stream.session.closed:
-                stream.down.append(None)
-                streams.remove(stream)
+            self.serve(self.rng.choice(streams))
 
 
-class OwnerProcess(Process):
+class OwnerProcess(OwnerEnd):
     def __init__(self, world, drive):
         super().__init__(world, drive)
-        self.token = self.rng.randbytes(16)
-        self.journal = self.stream = self.recovery = self.compaction = None
-        self.cut_off = False
         self.records, self.files = [], {}  # The node's state.
         self.unacknowledged = deque()
 
@@ -98,7 +58,7 @@ class OwnerProcess(Process):
             self.recover()
             return
         draw = self.rng.random()
-        if draw < 0.12 and self.world.stormy:
+        if draw < 0.12 and self.pair.stormy:
             self.write()
         elif draw < 0.3:
             self.step_sync()
@@ -108,59 +68,22 @@ class OwnerProcess(Process):
         elif draw < 0.44:
             self.compact()
         else:
-            self.talk(self.role.feed)
+            self.talk()
         self.role.advance()
         assert self.role.durable <= self.role.committed <= self.role.written
         while self.unacknowledged and self.unacknowledged[0][0] <= self.role.durable:
-            self.world.acknowledge(*self.unacknowledged.popleft()[1:])
+            self.pair.acknowledge(*self.unacknowledged.popleft()[1:])
 
-    def connect(self, greeting):
-        if self.world.holder is not None and not self.cut_off:
-            self.stream = Stream(greeting)
-            self.world.streams.append(self.stream)
-
-    def hang_up(self):
-        if self.stream is not None:
-            self.stream.up.append(None)
-        self.stream = self.recovery = None
-        if self.role is not None:
-            self.role.feed.disconnect()
-
-    def recover(self):
-        if self.stream is None:
-            self.connect(hello(self.journal, self.token, starting=True))
-        elif self.recovery is not None and not self.recovery.downloading:
-            self.start()
-        elif self.stream.down:
-            message = self.stream.down.popleft()
-            if message is None:
-                self.hang_up()
-            elif message.HasField("refusal"):
-                raise_if_final(message.refusal)
-            elif message.HasField("holding"):
-                self.recovery = Recovery(self.journal, message.holding)
-                if self.recovery.downloading:
-                    self.stream.up.append(pb.FromOwner(download={}))
-            elif message.chunk:
-                self.recovery.receive(message.chunk)
-
-    def start(self):
-        settled = self.recovery.settle(self.rng.randbytes(16))
-        for digest in settled.files.keys() & self.world.holder_drive.stored:
-            self.drive.store(digest)
-        files = [self.drive.intern(digest, 1) for digest in settled.files]
+    def started(self, payloads):
+        files = [self.drive.intern(digest, 1) for digest in self.role.log.files]
         self.files = {file.digest: file for file in files if file.present}
-        self.journal.needs_sync(files)
-        self.recovery.open_epoch()
-        self.records = [int(payload) for payload in settled.payloads(settled.size)]
-        self.hang_up()
-        self.role = Owner(self.journal, Feed(self.journal, self.token))
-        self.world.started(self)
+        self.records = list(map(int, payloads))
+        self.pair.started(self)
 
     def write(self):
         digest = self.rng.choice(DIGESTS) if self.rng.random() < 0.3 else None
         if digest in self.files:
-            self.world.release(digest)
+            self.pair.release(digest)
             self.role.release([digest])
             del self.files[digest]
             return
@@ -170,41 +93,18 @@ class OwnerProcess(Process):
         self.records.append(record := self.rng.getrandbits(40))
         payload = (b"%d" % record).ljust(self.rng.choice([0, 50, 700]))
         position = self.role.append(payload, [self.files[digest]] if digest else ())
-        self.unacknowledged.append((position, record, digest, self.world.releases.get(digest)))
+        self.unacknowledged.append((position, record, digest, self.pair.releases.get(digest)))
         if self.rng.random() < 0.5:
             self.role.request_sync()
 
     def compact(self):
-        if self.compaction is not None:
-            if next(self.compaction, True):
-                self.compaction = None
-        elif self.world.stormy and self.journal.draft is None and self.rng.random() < 0.05:
+        if self.step_compaction():
+            return
+        if self.pair.stormy and self.journal.draft is None and self.rng.random() < 0.05:
             snapshot = [(b"%d" % record, []) for record in self.records]
             if snapshot:
                 snapshot[0][1].extend(self.files.values())
             self.compaction = self.role.compact(snapshot)
-
-    def talk(self, feed):
-        if self.stream is None:
-            self.connect(feed.connect())
-            if self.stream is None:
-                feed.disconnect()
-        elif self.stream.down and self.rng.random() < 0.6:
-            if (message := self.stream.down.popleft()) is None:
-                self.hang_up()
-            else:
-                assert message.refusal.reason != message.refusal.REASON_CORRUPT
-                feed.receive(message)
-        elif feed.wanted and self.rng.random() < 0.3:
-            there = self.world.holder_drive
-            gone = [digest for digest in feed.wanted if digest not in self.drive.stored]
-            room = not (self.world.stormy and self.rng.random() < 0.2)
-            sent = {digest: 1 for digest in feed.wanted if digest not in gone and room}
-            for digest in sent:
-                there.store(digest)
-            feed.supplied(sent, gone)
-        elif (message := feed.next_message()) is not None:
-            self.stream.up.append(message)
 
 
 class World:
@@ -289,9 +189,7 @@ class World:
     def kill(self, process, *, power=False):
         drive = process.drive
         if process is self.holder:
-            for stream in self.streams:
-                stream.down.append(None)
-            self.holder, self.streams = None, []
+            process.hang_up()
         else:
             self.owners.remove(process)
             process.hang_up()

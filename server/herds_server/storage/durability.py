@@ -285,6 +285,9 @@ class Durability:
             for large in absent:
                 with contextlib.suppress(FileNotFoundError, ValueError):
                     await claim.remote.receive(large)
+        if absent:
+            await self._in_thread(lambda: recovery.cut_incomplete(self._files.intern))
+            self._pin(journal)
         journal.needs_sync(list(self._pinned))
         await self._in_thread(recovery.open_epoch)
 

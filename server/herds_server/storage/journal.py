@@ -183,9 +183,11 @@ class Journal:
         self.log, self.draft, self.draft_ready = self.draft, None, False
         self.damage, self.synced, self._names_dirty = "", Point(), True
 
-    def sync_now(self) -> None:
-        """Block for a sync, and promote the draft if it is ready."""
+    def sync_now(self, up_to: Point | None = None) -> None:
+        """Block for a sync, and promote the draft if it is ready. The mark stops at `up_to`."""
         sync = self.begin_sync()
+        if up_to is not None:
+            sync.mark = sync.mark._replace(synced=min(sync.mark.synced, up_to))
         sync.run()
         if self.end_sync(sync):
             self.promote()

@@ -159,6 +159,18 @@ class Log:
             elif kind == ATTACH:
                 yield body[_files_end(body) :]
 
+    def attachments_after(self, position: int) -> list[tuple[int, dict[str, int]]]:
+        """The offset and the files of each record with any, past `position` and the snapshot."""
+        found: list[tuple[int, dict[str, int]]] = []
+        offset = HEADER_BYTES
+        for kind, body, _ in _frames(self.file, offset, self.size):
+            if kind == BASE:
+                found.clear()
+            elif kind == ATTACH and offset + self.shift >= position:
+                found.append((offset, _attached(body)))
+            offset += len(body) + FRAME_BYTES
+        return found
+
     def read_header(self) -> bool:
         data = self.file.read(0, HEADER_BYTES)
         if len(data) < HEADER_BYTES:

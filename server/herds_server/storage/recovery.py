@@ -7,6 +7,7 @@ import logging
 
 from herds_proto.errors import ConfigError, HerdsError
 from herds_proto.v1 import copies_pb2 as pb
+from herds_server.storage.disk import Intern
 from herds_server.storage.journal import JOURNAL, MARK, Journal
 from herds_server.storage.log import (
     CHUNK_BYTES,
@@ -37,7 +38,8 @@ def hello(journal: Journal, process: bytes, *, starting: bool) -> pb.FromOwner:
 
 
 class Recovery:
-    """Feed `receive` with the copy while `downloading`, then call `settle`, then `open_epoch`.
+    """Feed `receive` with the copy while `downloading`, and call `settle`. Then get the attached
+    files that can be had, and call `cut_incomplete` and `open_epoch`.
 
     All of it may block. Whatever is raised, no record has been lost.
     """
@@ -95,9 +97,29 @@ class Recovery:
         journal.ensure_mark()
         if draft is not None:
             journal.draft_ready = True
-            journal.sync_now()
+            # Records beyond what is needed may yet turn out to lack their files.
+            journal.sync_now(up_to=self._needed)
         assert journal.log is not None
         return journal.log
+
+    def cut_incomplete(self, intern: Intern) -> None:
+        """Cut the unsynced tail where a record has outlived its file: that too is a torn write.
+
+        Nothing there was called durable, so its senders still have it, and send it again.
+        """
+        journal, log = self._journal, self._journal.log
+        assert log is not None
+        absent = {d for d, nbytes in log.files.items() if not intern(d, nbytes).present}
+        tail = log.attachments_after(self._needed.position) if absent else []
+        if journal.scratch or all(absent.isdisjoint(files) for _, files in tail):
+            return
+        # The cut may undo a release, so it goes before any record that lacks a file.
+        end = next(at for at, files in tail if not all(intern(*f).present for f in files.items()))
+        path = journal.disk.path / JOURNAL
+        _logger.warning("cutting %d bytes whose files were lost off %s", log.size - end, path)
+        log.file.truncate(end)
+        journal.log = Log(log.file)
+        journal.log.scan()
 
     def open_epoch(self) -> None:
         journal = self._journal
