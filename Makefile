@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Where `make proto` writes the stubs.
 STUBS := proto
 
-.PHONY: demo test lint proto bench
+.PHONY: demo test chaos lint proto bench
 
 ## Start a local cluster, then run and verify randperm.
 demo: $(VENV)/.has-herds
@@ -16,6 +16,12 @@ demo: $(VENV)/.has-herds
 ## Run the tests: make test ARGS="-k conveyor"
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+## Run simulated clusters under faults: make chaos FIRST=10000 SEEDS=500
+FIRST ?= 0
+SEEDS ?= 10000
+chaos: $(VENV)/.has-dev
+	$(BIN)/python -m tests.sim.chaos $(FIRST) $(SEEDS)
 
 ## Check style, types, the import rules, and that the committed stubs are current.
 lint: $(VENV)/.has-dev
