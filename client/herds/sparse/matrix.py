@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import herds
-from herds.sparse import spmd, store
+from herds.sparse import algebra, spmd, store
 from herds.sparse.rows import Array, Rows
 from herds.sparse.spmd import Caller
 from herds.sparse.store import Header, Name
@@ -60,6 +63,30 @@ class Matrix:
         """The labels of `local_rows(pe)`."""
         return store.load_labels(self.caller, self.name, self._header, self._share(pe))
 
+    def rows(self, indices: range) -> Rows:
+        """Any range of rows, from wherever they are. It is not collective."""
+        return store.load(self.caller, self.name, self._header, indices)
+
+    def labels_of(self, indices: range) -> Array:
+        """The labels of `rows(indices)`."""
+        return store.load_labels(self.caller, self.name, self._header, indices)
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write a text file where the client, or rank 0, is.
+
+        It is an edge list if the name ends in .csv or .tsv, or if the matrix has labels and the
+        name does not end in .mtx or .mm; otherwise Matrix Market. Add .gz to compress it.
+        """
+        from herds.sparse.files.writing import write
+
+        write(self, Path(path))
+
+    def write_parallel(self, directory: str | os.PathLike[str]) -> None:
+        """Have all PEs write a new directory, which they must share, for `read_parallel`."""
+        from herds.sparse.files.parallel import write_parallel
+
+        write_parallel(self, Path(directory))
+
     def to_scipy(self) -> Any:
         """The whole matrix as a `scipy.sparse.csr_array`. A pattern's values are ones."""
         from scipy.sparse import csr_array
@@ -69,9 +96,57 @@ class Matrix:
         parts = rows.numbers(), rows.columns.astype(index), rows.offsets.astype(index)
         return csr_array(parts, shape=self.shape)
 
+    def transpose(self, name: Name) -> Matrix:
+        """The transpose, not conjugated."""
+        return make(self.caller, name, algebra.transpose, self)
+
+    def permute(
+        self, name: Name, rows: ArrayLike | None = None, cols: ArrayLike | None = None
+    ) -> Matrix:
+        """`A[rows][:, cols]` for two permutations; None leaves that order. Labels are not kept."""
+        orders = [
+            None if order is None else spmd.dealt(self.caller, order, count, what)
+            for order, count, what in zip((rows, cols), self.shape, ("rows", "cols"), strict=True)
+        ]
+        return make(self.caller, name, algebra.permute, self, *orders)
+
+    def tril(self, name: Name, k: int = 0) -> Matrix:
+        """The entries on and below diagonal `k`, where -1 is the first below the main one."""
+        return make(self.caller, name, algebra.band, self, -self.shape[0], operator.index(k))
+
+    def triu(self, name: Name, k: int = 0) -> Matrix:
+        """The entries on and above diagonal `k`, where 1 is the first above the main one."""
+        return make(self.caller, name, algebra.band, self, operator.index(k), self.shape[1])
+
+    def add(self, name: Name, other: Matrix) -> Matrix:
+        """The sum, without entries that are zero. Patterns count as ones."""
+        if self._operand(other).shape != self.shape:
+            raise ValueError(f"cannot add matrices of shapes {self.shape} and {other.shape}")
+        return make(self.caller, name, algebra.add, self, other)
+
+    def matmul(self, name: Name, other: Matrix) -> Matrix:
+        """The product, without entries that are zero. Patterns count as ones."""
+        if self._operand(other).shape[0] != self.shape[1]:
+            raise ValueError(f"cannot multiply matrices of shapes {self.shape} and {other.shape}")
+        return make(self.caller, name, algebra.matmul, self, other)
+
+    def __matmul__(self, x: ArrayLike) -> Array:
+        """The product with a dense vector or matrix. In a program, both are this PE's share."""
+        if isinstance(x, Matrix):
+            raise TypeError("a product of two matrices needs a name: use A.matmul(name, B)")
+        dense = spmd.dealt(self.caller, x, self.shape[1], "x")
+        if dense.vector.dtype.kind not in "biufc" or dense.vector.ndim > 2:
+            raise TypeError("x must be a vector or a matrix of numbers")
+        return spmd.call_dealt(self.caller, algebra.matvec, self, dense)
+
     def drop(self) -> None:
         """Remove the matrix, and all else in its namespace."""
         spmd.call(self.caller, _drop, self.name, self._header)
+
+    def _operand(self, other: Matrix) -> Matrix:
+        if not isinstance(other, Matrix):
+            raise TypeError(f"a herds.sparse.Matrix is needed here, not {type(other).__name__}")
+        return other
 
     def _share(self, pe: int | None) -> range:
         caller = self.caller

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +47,19 @@ class Rows(NamedTuple):
         kept = np.flatnonzero(keep)
         values = None if self.values is None else self.values[kept]
         return Rows(np.searchsorted(kept, self.offsets), self.columns[kept], values)
+
+
+def spans(starts: Array, lengths: Array) -> Array:
+    """The ranges from each start, of each length, joined."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def batches(costs: Array, budget: int) -> Iterator[slice]:
+    """Consecutive slices, each of which costs at most the budget and one item more."""
+    spent = np.cumsum(costs)
+    cuts = np.searchsorted(spent, np.arange(0, spent[-1] if len(spent) else 0, budget), "right")
+    return itertools.starmap(slice, itertools.pairwise([*np.unique(cuts).tolist(), len(costs)]))
 
 
 def grouped(height: int, slots: Indices, items: Indices, values: Array | None = None) -> Rows:

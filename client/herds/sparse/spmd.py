@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Caller: TypeAlias = "Cluster | ProgramContext"
 T = TypeVar("T")
 
-_REFUSALS = (ValueError, TypeError, IndexError, DuplicateKey, MissingKey)
+_REFUSALS = (ValueError, TypeError, IndexError, OSError, DuplicateKey, MissingKey)
 
 
 class Dealt(NamedTuple):
@@ -87,6 +87,13 @@ def agree(ctx: ProgramContext, check: Callable[[], T]) -> list[T]:
         if isinstance(each, Exception):
             raise each
     return cast(list[T], outcomes)
+
+
+def once(caller: Caller, act: Callable[[], T]) -> T:
+    """`act()` in the client, or on PE 0 for all."""
+    if caller.pe is None:
+        return act()
+    return cast(T, agree(cast("ProgramContext", caller), lambda: caller.pe or act())[0])
 
 
 def dealt(caller: Caller, vector: Any, count: int, name: str) -> Dealt:
