@@ -1,4 +1,4 @@
-"""Measure HERDS beside Ray, Dask and mpi4py, one system at a time, and print the ratios."""
+"""Measure HERDS beside its peers, one system at a time, and print the ratios."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from benchmarks.harness import Job
 from benchmarks.rows import NPES
 
 _ROOT = Path(__file__).parents[1]
-_PACKAGES = {"herds": "herds", "ray": "ray", "dask": "distributed", "mpi": "mpi4py"}
+_PACKAGES = {"dask": "distributed", "mpi": "mpi4py"}  # The others go by their own names.
 
 
 @dataclasses.dataclass
@@ -32,8 +32,8 @@ class Outcome:
 
 
 def measure(system: str, rows: set[str], repeats: int, scale: float) -> Outcome:
-    if not importlib.util.find_spec(_PACKAGES[system]):
-        return Outcome(missing=_PACKAGES[system])
+    if not importlib.util.find_spec(package := _PACKAGES.get(system, system)):
+        return Outcome(missing=package)
     if system == "mpi" and not shutil.which("mpiexec"):
         return Outcome(missing="an MPI with mpiexec, such as Open MPI")
     outcome = Outcome()

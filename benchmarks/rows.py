@@ -5,7 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 NPES = 2
-SYSTEMS = {"herds": "HERDS", "ray": "Ray", "dask": "Dask", "mpi": "mpi4py"}
+SYSTEMS = {
+    "herds": "HERDS",
+    "ray": "Ray",
+    "dask": "Dask",
+    "mpi": "mpi4py",
+    "scipy": "SciPy",
+    "graphblas": "GraphBLAS",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Row:
         return self.name if system == "herds" else self.peer_row or self.name
 
 
-RAY, DASK, MPI = ("ray",), ("dask",), ("mpi",)
+RAY, DASK, MPI, SCIPY, GRAPHBLAS = ("ray",), ("dask",), ("mpi",), ("scipy",), ("graphblas",)
 
 ROWS = (
     Row("independent", "independent x + 1, registered", RATE, RAY, 50, 100),
@@ -57,4 +64,9 @@ ROWS = (
     Row("scatter_add", "10M updates, 1M slots per PE", SECONDS, MPI, 2.5, 3.2),
     Row("gather", "10M reads, 1M slots per PE", SECONDS, MPI, 1.5, 2),
     Row("randperm", "10M per PE", SECONDS, MPI, 2, 3),
+    Row("transpose", "200k rows, 2M entries", SECONDS, SCIPY, 0.7, 1),
+    Row("permute", "its rows and columns", SECONDS, SCIPY, 1, 1.5),
+    Row("triangles", "2M edges, lower triangle", SECONDS, GRAPHBLAS, 1, 2),
+    Row("sssp", "2M weighted edges", SECONDS, SCIPY, 2, 3.3),
+    Row("toposort", "2M entries, against transpose", SECONDS, SCIPY, 0.7, 1.2, "transpose"),
 )

@@ -8,11 +8,12 @@ import itertools
 import numpy as np
 
 import herds
-from benchmarks import work
+from benchmarks import graphs, work
 from benchmarks.harness import Stopwatch, Suite, check
 from benchmarks.rows import NPES
 from examples.randperm import randperm_by_darts
-from herds import apps
+from herds import apps, sparse
+from herds.sparse.spmd import interleave
 
 suite = Suite()
 _serials = itertools.count()
@@ -205,6 +206,64 @@ def gather(cluster, n):
 def randperm(cluster, per_pe):
     n = per_pe * NPES
     return run_shuffle(cluster, lambda ctx: timed(ctx, lambda: apps.randperm(ctx, n, seed=1)), n)
+
+
+@contextlib.contextmanager
+def stored(cluster, matrix):
+    coo = matrix.tocoo()
+    with fresh_namespace(cluster) as ns:
+        values = None if coo.dtype == bool else coo.data
+        yield sparse.from_coo(cluster, ns, coo.shape, coo.row, coo.col, values)
+
+
+def run_on(cluster, matrix, collective, *vectors):
+    """The seconds that `collective(stored matrix, *shares)` takes in a program, and its results."""
+
+    def program(ctx, matrix, *vectors):
+        return timed(ctx, collective, matrix, *(v[ctx.pe :: ctx.npes] for v in vectors))
+
+    with stored(cluster, matrix) as ours:
+        seconds, results = zip(*cluster.run(program, ours, *vectors), strict=True)
+    return max(seconds), results
+
+
+@suite.row("transpose", graphs.ROWS)
+def transpose(cluster, n):
+    with fresh_namespace(cluster) as ns:
+        seconds, _ = run_on(cluster, graphs.pattern(n), lambda matrix: matrix.transpose(ns))
+        graphs.check_transposed(sparse.open(cluster, ns).to_scipy(), n)
+    return seconds
+
+
+@suite.row("permute", graphs.ROWS)
+def permute(cluster, n):
+    with fresh_namespace(cluster) as ns:
+        seconds, _ = run_on(
+            cluster, graphs.pattern(n), lambda m, *orders: m.permute(ns, *orders), *graphs.orders(n)
+        )
+        graphs.check_permuted(sparse.open(cluster, ns).to_scipy(), n)
+    return seconds
+
+
+@suite.row("triangles", graphs.ROWS)
+def triangles(cluster, n):
+    seconds, counts = run_on(cluster, graphs.lower(n), apps.triangles)
+    check(set(counts) == {graphs.triangles(n)})
+    return seconds
+
+
+@suite.row("sssp", graphs.ROWS)
+def sssp(cluster, n):
+    seconds, shares = run_on(cluster, graphs.weighted(n), lambda graph: apps.sssp(graph, 0))
+    check(np.array_equal(interleave(shares), graphs.distances(n)))
+    return seconds
+
+
+@suite.row("toposort", graphs.ROWS)
+def toposort(cluster, n):
+    seconds, shares = run_on(cluster, graphs.shuffled_triangle(n), apps.toposort)
+    graphs.check_toposort(*map(interleave, zip(*shares, strict=True)), n)
+    return seconds
 
 
 if __name__ == "__main__":
