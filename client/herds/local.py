@@ -23,7 +23,8 @@ from herds_proto.sizes import parse_bytes
 if TYPE_CHECKING:
     from herds.local_cluster import LocalCluster
 
-_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+# -P: a stray `random.py` in the working directory must not shadow the real one.
+_SUPERVISOR = (sys.executable, "-P", "-u", "-m", "herds_cli.supervisor")
 _STOP_GRACE_SECONDS = 3  # For nodes whose data is kept. Killing them would lose nothing either.
 
 
@@ -61,7 +62,7 @@ def local(
 
 
 class LocalNodes:
-    """The owner's handle on a supervisor process (see `herds.supervisor`) and its nodes."""
+    """The owner's handle on a supervisor process (see `herds_cli.supervisor`) and its nodes."""
 
     def __init__(
         self,
@@ -77,11 +78,10 @@ class LocalNodes:
         self._socket_dir = self._run_dir
         self.peers_file = self._run_dir / "peers.yaml"
 
-        # -P: a stray `random.py` in the working directory must not shadow the real one.
-        command = [sys.executable, "-P", "-u", "-m", "herds_cli.node", f"--peers={self.peers_file}"]
-        command.append("--scratch" if data_dir is None else f"--data-dir={data_dir}")
+        options = [f"--peers={self.peers_file}"]
+        options.append("--scratch" if data_dir is None else f"--data-dir={data_dir}")
         if memory_limit is not None:
-            command.append(f"--memory-limit={memory_limit}")
+            options.append(f"--memory-limit={memory_limit}")
         grace_seconds = 0 if data_dir is None else _STOP_GRACE_SECONDS
         try:
             if len(os.fsencode(self._socket(npes))) > SOCKET_PATH_BYTES_MAX:
@@ -89,7 +89,7 @@ class LocalNodes:
             self._write_peers_file(node_timeout)
             arguments = (self._owner, npes, grace_seconds, self._run_dir, self._socket_dir)
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", _SUPERVISOR, *map(str, arguments), *command],
+                [*_SUPERVISOR, *map(str, arguments), *options],
                 stdin=subprocess.PIPE,
                 start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
             )

@@ -4,7 +4,11 @@ import math
 import os
 import time
 
-from herds.supervisor import Node
+from herds_cli.supervisor import Node
+
+
+def shell(script):
+    return lambda options: os.execv("/bin/sh", ["sh", "-c", script, "sh", *options])
 
 
 def live_once(node):
@@ -20,7 +24,7 @@ def live_once(node):
 
 
 def test_early_deaths_are_forgiven_and_then_slowed_down(tmp_path):
-    node = Node(0, ["/bin/sh", "-c", "exit 2"], str(tmp_path))
+    node = Node(0, shell("exit 2"), str(tmp_path))
     pauses = [live_once(node) for _ in range(40)]
     assert pauses[:3] == [0, 0, 0]
     assert 0 < pauses[-1] <= 5
@@ -29,5 +33,5 @@ def test_early_deaths_are_forgiven_and_then_slowed_down(tmp_path):
 
 def test_a_node_that_says_why_it_cannot_start_is_left_down(tmp_path):
     write_failure = 'echo "no disk" > "$4"'  # $4 follows --failure-file.
-    node = Node(0, ["/bin/sh", "-c", write_failure, "sh"], str(tmp_path))
+    node = Node(0, shell(write_failure), str(tmp_path))
     assert live_once(node) == math.inf

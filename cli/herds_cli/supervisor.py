@@ -1,10 +1,11 @@
 """The process that keeps a local cluster's nodes alive, and no longer than their owner.
 
 A node cannot be trusted to notice that its owner has gone: it may be frozen, or inside a kernel
-that holds the GIL. This process runs no user code, so it always can. It is run as a script with
-`python -I -S`, and imports only a little of the standard library, to start fast and stay small.
+that holds the GIL. This process runs no user code, so it always can. It imports the node's code once
+and forks each node from that, so they start at once and share the memory. That is safe because it
+never starts gRPC itself.
 
-    supervisor.py OWNER_PID NPES GRACE_SECONDS RUN_DIR SOCKET_DIR NODE_COMMAND...
+    python -m herds_cli.supervisor OWNER_PID NPES GRACE_SECONDS RUN_DIR SOCKET_DIR NODE_OPTIONS...
 
 It reports through files in RUN_DIR: `N.pid` is rank N's latest process, and `N.exit` the status
 with which its last one ended. A node that writes `N.failure` before it exits is not restarted.
@@ -16,11 +17,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import select
+import shutil
 import signal
 import sys
 import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+from herds_cli import node as node_command
 
 _OWNER_CHECK_SECONDS = 0.5
 _SHORT_LIFE_SECONDS = 2.0
@@ -28,15 +36,17 @@ _SHORT_LIVES_FORGIVEN = 3
 _BACKOFF_SECONDS_STEP = 0.25
 _BACKOFF_SECONDS_MAX = 5.0
 _PR_SET_PDEATHSIG = 1
+_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Node:
     """One rank, through all of its restarts."""
 
-    def __init__(self, rank: int, command: list[str], run_dir: str) -> None:
+    def __init__(self, rank: int, run: Callable[[list[str]], object], run_dir: str) -> None:
+        """`run` is called in each new process, with the options that are this rank's own."""
         self._report_stem = os.path.join(run_dir, str(rank))
         self._failure_file = f"{self._report_stem}.failure"
-        self._command = [*command, "--rank", str(rank), "--failure-file", self._failure_file]
+        self._run = partial(run, ["--rank", str(rank), "--failure-file", self._failure_file])
         self._started_at = 0.0
         self._short_lives = 0
         self.pid: int | None = None
@@ -49,7 +59,7 @@ class Node:
             if not os.path.exists(self._failure_file):
                 self.start_at = time.monotonic() + self._backoff()
         if time.monotonic() >= self.start_at:
-            self.pid = _spawn(self._command)
+            self.pid = _spawn(self._run)
             self._started_at, self.start_at = time.monotonic(), float("inf")
             self._report("pid", self.pid)
 
@@ -83,22 +93,31 @@ class Node:
             os.replace(draft, f"{self._report_stem}.{kind}")
 
 
-def _spawn(command: list[str]) -> int:
-    """Start `command` in a process group of its own, to die with this process."""
+def _spawn(run: Callable[[], object]) -> int:
+    """Call `run` in a new process and process group, which dies with this process."""
     supervisor = os.getpid()
     if pid := os.fork():
         with contextlib.suppress(OSError):  # The child got there first.
             os.setpgid(pid, pid)
         return pid
+    status = 1
     try:
+        signal.set_wakeup_fd(-1)
+        for signum in _SIGNALS:
+            signal.signal(signum, signal.SIG_DFL)
         os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if random := sys.modules.get("numpy.random"):
+            random.seed()  # Or every node would draw the same numbers.
         if os.getppid() == supervisor:
-            os.execv(command[0], command)
+            run()
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
     finally:
-        os._exit(127)
+        os._exit(status)
 
 
 def _signal_pipe() -> int:
@@ -106,7 +125,7 @@ def _signal_pipe() -> int:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for signum in _SIGNALS:
         signal.signal(signum, lambda *_: None)
     return reader
 
@@ -138,16 +157,27 @@ def _stop(nodes: list[Node], grace_seconds: float, signals: int) -> None:
         node.reap(block=True)
 
 
+def _preload(npes: int) -> None:
+    node_command.cap_threads(npes)
+    gc.disable()  # All of this lives for good, and a collection would unshare its pages.
+    import herds_server.node  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
-    owner, npes, grace_seconds, run_dir, socket_dir, *command = sys.argv[1:]
+    owner, npes, grace_seconds, run_dir, socket_dir, *options = sys.argv[1:]
     signals = _signal_pipe()
-    nodes = [Node(rank, command, run_dir) for rank in range(int(npes))]
+    nodes = [
+        Node(rank, lambda own: node_command.main([*options, *own], "herds-node"), run_dir)
+        for rank in range(int(npes))
+    ]
     try:
+        _preload(int(npes))
         _supervise(nodes, int(owner), signals)
     finally:
         _stop(nodes, float(grace_seconds), signals)
-        import shutil  # Only now: it loads three compression libraries.
-
         shutil.rmtree(socket_dir, ignore_errors=True)
         shutil.rmtree(run_dir, ignore_errors=True)
 
