@@ -1,0 +1,70 @@
+"""`herdsctl`: the group of commands, and the one place where an error becomes a message.
+
+A command's module is loaded when it is named, or to list it in `--help`. So that help stays quick,
+these modules import NumPy, gRPC and rich only inside their functions.
+"""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import sys
+from typing import Any
+
+import click
+
+from herds_cli.ctl.options import json_option, peers_option
+from herds_cli.ctl.terminal import printable
+from herds_proto.errors import HerdsError
+
+# Each command, and the module here that has a function of its name.
+COMMANDS = {
+    "app": "app",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # As in `| head`. Click ends quietly.
+        except (HerdsError, OSError, ValueError, TypeError, MemoryError) as error:
+            raise click.ClickException(_message(error)) from error
+
+
+@click.group("herdsctl", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="herds-kv")
+@peers_option
+@json_option
+def herdsctl() -> None:
+    """Work with a HERDS cluster.
+
+    \b
+    Examples:
+      herdsctl app triangles edges.txt --local 4
+      herdsctl --peers peers.yaml app pagerank links.csv --json
+    """
+
+
+def main() -> None:
+    # Unwind as for Ctrl-C, so that a command removes its temporary keys.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    herdsctl(prog_name="herdsctl")
+
+
+def _message(error: Exception) -> str:
+    text = str(error).partition("\n\nRemote Traceback")[0] or type(error).__name__
+    if isinstance(error, OSError) and error.filename:
+        text = f"{error.filename}: {error.strerror}"
+    return "\n".join(map(printable, text.split("\n")))

@@ -1,0 +1,3 @@
+from herds_cli.ctl import main
+
+main()
