@@ -14,7 +14,7 @@ from herds_proto.keys import Address, KeyRange, Place, Ref, check_pe
 from herds_proto.spans import overlap
 
 # Powers of two, so that the chunks of equally long ranges line up.
-ARRAY_CHUNK_KEYS = 1 << 18
+ARRAY_CHUNK_KEYS = 1 << 19
 LIST_CHUNK_KEYS = 1 << 12
 _CHUNK_BYTES = 16 << 20
 _SAMPLES = 16

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from herds_proto.keys import Address, parse
 from herds_proto.spans import overlap, positions
+from herds_proto.values import arrays
 
 
 class Ragged:
@@ -81,6 +82,8 @@ class Scalars:
 
 
 Block: TypeAlias = NDArray[Any] | Ragged | Scalars | list[Any]
+Pieces: TypeAlias = list[tuple[slice, Any]]
+"""Blocks, each with its positions in a larger one."""
 
 
 def block_of(values: list[Any]) -> Block:
@@ -105,16 +108,30 @@ def from_plain(plain: Any) -> Block:
 
 def assemble(wanted: range, sources: Sequence[Address], values: Sequence[Any]) -> Block:
     """The block for the indices `wanted`, from the values of the keys and spans that cover them."""
-    pieces: list[tuple[slice, Block]] = []
+    return interleave(len(wanted), pieces_of(wanted, sources, values))
+
+
+def pieces_of(wanted: range, sources: Sequence[Address], values: Sequence[Any]) -> Pieces:
+    pieces: Pieces = []
     for source, value in zip(sources, values, strict=True):
         place = parse(source)
         common = overlap(wanted, place.indices)
         block = from_plain(value)[positions(place.indices, common)] if place.is_span else [value]
         pieces.append((positions(wanted, common), block))
-    return _interleave(len(wanted), pieces)
+    return pieces
 
 
-def _interleave(count: int, pieces: list[tuple[slice, Any]]) -> Block:
+def consecutive_arrays(pieces: Pieces) -> list[NDArray[Any]] | None:
+    """The pieces in order, if they are plain arrays that only need to be put end to end."""
+    first = pieces[0][1]
+    if type(first) is not np.ndarray or arrays.describe(first.dtype) is None:
+        return None
+    if any(where.step != 1 or _layout(block) != _layout(first) for where, block in pieces):
+        return None
+    return [block for _, block in sorted(pieces, key=lambda piece: piece[0].start)]
+
+
+def interleave(count: int, pieces: Pieces) -> Block:
     if len(pieces) == 1 and pieces[0][0].step == 1:
         return pieces[0][1]  # type: ignore[no-any-return]
     blocks = [block for _, block in pieces]
@@ -125,7 +142,7 @@ def _interleave(count: int, pieces: list[tuple[slice, Any]]) -> Block:
                 array[where] = block
             return array
         if isinstance(blocks[0], Scalars):
-            return Scalars(np.asarray(_interleave(count, [(w, b.array) for w, b in pieces])))
+            return Scalars(np.asarray(interleave(count, [(w, b.array) for w, b in pieces])))
         if isinstance(blocks[0], Ragged):
             return _interleave_ragged(count, pieces)
     items: list[Any] = [None] * count

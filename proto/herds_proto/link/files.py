@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ from herds_proto.values.disk import link
 T = TypeVar("T")
 
 CHUNK_BYTES = 1 << 20
-_CHUNKS_PER_TRIP = 1
 _TRANSFERS_MAX = 8  # At once, per node: each takes a thread and a few chunks of memory.
 
 
@@ -139,8 +137,12 @@ class DiskWork:
         self.cleanup = contextlib.ExitStack()
         self._thread = ThreadPoolExecutor(1, "herds-disk")
 
-    async def run(self, call: Callable[..., T], *args: object) -> T:
-        return await asyncio.wrap_future(self._thread.submit(call, *args))
+    def run(self, call: Callable[..., T], *args: object) -> asyncio.Future[T]:
+        """The call starts now, so the network can go on before its result is awaited."""
+        future = asyncio.wrap_future(self._thread.submit(call, *args))
+        # If the transfer ends first, this call's error is not worth a log line.
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return future
 
     async def __aenter__(self) -> Self:
         return self
@@ -157,9 +159,10 @@ async def read_chunks(large: Large) -> AsyncIterator[bytes]:
         pieces = large.pieces(CHUNK_BYTES)
         disk.cleanup.callback(pieces.close)
         try:
-            while chunks := await disk.run(list, itertools.islice(pieces, _CHUNKS_PER_TRIP)):
-                for chunk in chunks:
-                    yield chunk
+            reading = disk.run(next, pieces, b"")
+            while chunk := await reading:
+                reading = disk.run(next, pieces, b"")
+                yield chunk
         except FileNotFoundError:
             await disk.run(large.verify)
             raise
@@ -169,8 +172,11 @@ async def write_chunks(large: Large, chunks: AsyncIterable[bytes]) -> None:
     """Make `large` present from its bytes. Raises ValueError if they are the wrong ones."""
     async with DiskWork() as disk:
         draft = await disk.run(disk.cleanup.enter_context, large.store.draft(large.nbytes))
+        writing = disk.run(draft.append, b"")
         async for chunk in chunks:
-            await disk.run(draft.append, chunk)
+            previous, writing = writing, disk.run(draft.append, chunk)
+            await previous
+        await writing
         await disk.run(large.store.publish, draft, large)
 
 

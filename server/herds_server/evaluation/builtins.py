@@ -5,21 +5,67 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from herds_proto.blocks import Ragged, Scalars, assemble, to_plain
+from herds_proto.blocks import (
+    Block,
+    Ragged,
+    Scalars,
+    assemble,
+    consecutive_arrays,
+    from_plain,
+    interleave,
+    pieces_of,
+    to_plain,
+)
 from herds_proto.keys import parse
 from herds_proto.ops import Transform
-from herds_proto.values import FileStore, Stored, freeze
+from herds_proto.values import LARGE_BYTES_MIN, FileStore, Stored, freeze, layout, thaw
 from herds_server.evaluation.library import thawed
 
 _NUMBERS = (int, float, complex, np.generic)
+_OPEN_BLOCKS_MAX = 4
 
 
-def cut(view: Transform, inputs: list[Stored], files: FileStore) -> Stored:
-    """A key or a span, out of the blocks and keys that hold it."""
-    place = parse(view.out)
-    block = assemble(place.indices, view.inputs, thawed(inputs))
-    return freeze(to_plain(block) if place.is_span else block[0], files)
+class Cutter:
+    """Cuts keys and spans out of the blocks and keys that hold them."""
+
+    def __init__(self, files: FileStore) -> None:
+        self._files = files
+        # Cuts come in runs on a few blocks. Holding the stored value keeps its id from reuse.
+        self._open: dict[int, tuple[Stored, Block]] = {}
+
+    def cut(self, view: Transform, inputs: list[Stored]) -> Stored:
+        place = parse(view.out)
+        values = [self._block(inputs[0])] if _is_one_block(view) else thawed(inputs)
+        pieces = pieces_of(place.indices, view.inputs, values)
+        if not place.is_span:
+            return freeze(pieces[0][1][0], self._files)
+        if (arrays := consecutive_arrays(pieces)) and (stored := self._stacked(arrays)):
+            return stored
+        return freeze(to_plain(interleave(len(place.indices), pieces)), self._files)
+
+    def forget(self) -> None:
+        self._open.clear()
+
+    def _block(self, stored: Stored) -> Block:
+        if id(stored) not in self._open:
+            if len(self._open) == _OPEN_BLOCKS_MAX:
+                del self._open[next(iter(self._open))]
+            self._open[id(stored)] = stored, from_plain(thaw(stored))
+        return self._open[id(stored)][1]
+
+    def _stacked(self, arrays: list[NDArray[Any]]) -> Stored:
+        """Large plain arrays, joined straight into a file: wide rows may not fit in memory."""
+        shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+        (header, *_), nbytes = layout.split(np.broadcast_to(arrays[0][:1], shape))
+        if nbytes < LARGE_BYTES_MIN:
+            return None
+        return self._files.write(layout.stream([header, *arrays]), nbytes)
+
+
+def _is_one_block(view: Transform) -> bool:
+    return len(view.inputs) == 1 and parse(view.inputs[0]).is_span
 
 
 def concat(recipe: Transform, inputs: list[Stored], files: FileStore) -> Stored:

@@ -19,7 +19,7 @@ from herds_proto.errors import (
 )
 from herds_proto.keys import INT64_MAX, INT64_MIN, Address, Ref, describe, owner, parse
 from herds_proto.ops import Builtin, Transform, Trial, Upload
-from herds_proto.values import FROZEN, Codec, FileStore, Stored, freeze, thaw
+from herds_proto.values import FROZEN, Codec, FileStore, Packed, Stored, freeze, thaw
 from herds_server.core.plan import Bounce, Failure, Irregular, Outcome, Plan, Retry, Spawn, Tally
 from herds_server.core.records import Nested, Spawning
 from herds_server.core.shard import Shard
@@ -31,6 +31,7 @@ from herds_server.worker import Interrupted
 
 _BUILTINS = frozenset(map(int, Builtin))
 _BOUNCE = Bounce()
+_PLAN_BYTES_MAX = 8 << 20
 
 
 class Evaluator:
@@ -45,6 +46,7 @@ class Evaluator:
         self._library = Library(shard.codes)
         self._judge = Judge(shard.rank, tally)
         self._kernels = Kernels(self._context, self._library, files, self._judge)
+        self._cutter = builtins.Cutter(files)
         self._codec = Codec(files)
         self._decode_spawn = self._codec.decoder(tuple[list[Nested], list[Upload]])
 
@@ -55,6 +57,7 @@ class Evaluator:
             self._run(plan)
         finally:
             self._marker[0] = 0
+            self._cutter.forget()
             self._context.recipe = Transform(b"", 0)  # Or it would keep its arguments' files.
 
     def _run(self, plan: Plan) -> None:
@@ -62,6 +65,7 @@ class Evaluator:
         values, marker, context, files = self._values, self._marker, self._context, self._files
         loaded, report = self._library.loaded, plan.outcomes.append
         made: dict[Address, Stored] = {}
+        room = _PLAN_BYTES_MAX
         outcome: Outcome
         bind: Callable[[Any], Any] | None = None
         code = None  # That of the last recipe, which the next one tends to share.
@@ -113,6 +117,8 @@ class Evaluator:
             if not isinstance(outcome, Irregular):
                 made[address] = outcome
             report(outcome)
+            if type(outcome) is Packed and (room := room - outcome.nbytes) < 0:
+                return  # The rest is planned again, once the journal has taken these.
 
     def _reset(self) -> None:
         context = self._context
@@ -131,7 +137,7 @@ class Evaluator:
                     return _outcome(recipe.out, Result(None, picked[0], [], []))
                 return picked  # type: ignore[no-any-return]
             case Builtin.ASSEMBLE:
-                return builtins.cut(recipe, inputs, self._files)
+                return self._cutter.cut(recipe, inputs)
             case Builtin.CONCAT:
                 return builtins.concat(recipe, inputs, self._files)
             case Builtin.TRIAL:
