@@ -2,7 +2,7 @@
 
 1. With `dependents`, grow the selection by what derives from it, until no PE adds more.
 2. Have each direct dependent that survives evaluated, and stored by value, durably.
-3. Remove the keys. A block that is cut is replaced, in the same step, by what is left of it.
+3. Remove the keys, durably. A block that is cut is replaced, in the same step, by what is left of it.
 4. Wait until every node has dropped its copies, so that the keys can be defined anew.
 
 A caller that dies between two rounds leaves nothing wrong behind.
@@ -10,6 +10,7 @@ A caller that dies between two rounds leaves nothing wrong behind.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 from herds.session.calls import Calls
@@ -17,7 +18,7 @@ from herds.session.diagnosis import finish_or_stall
 from herds.session.fetching import fetch
 from herds.session.session import Session
 from herds_proto import ops
-from herds_proto.errors import Fault, HerdsError
+from herds_proto.errors import Fault, HerdsError, OutOfSpace
 from herds_proto.keys import Address, Field, by_owner, describe, owner
 
 _SELECTION_BYTES_MAX = 16 << 20
@@ -65,6 +66,9 @@ def _delete(session: Session, selection: ops.Selection) -> None:
     for pe in owners:
         share = ops.Selection(shares.get(pe, []), selection.namespaces)
         session.emit(pe, ops.Remove(share, {a: p for a, p in splits.items() if owner(a) == pe}))
+    # Or a power cut could bring an old value back to those who read the key's next one.
+    with contextlib.suppress(OutOfSpace):  # A full disk is what the caller may be mending.
+        session.sync()
     session.publish()
     if session.npes > 1:
         session.ask_all(ops.Refresh, owners)
