@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
@@ -15,17 +14,19 @@ from typing import Any, TypeVar
 
 import grpc
 
-from herds_proto.errors import ConfigError, HerdsError
+from herds_proto.errors import HerdsError
 from herds_proto.peers import Peers
 from herds_proto.v1.copies_pb2_grpc import add_CopiesServicer_to_server
 from herds_proto.values import FileStore, Large
-from herds_server.net.copies import Claim, CopiesService, HolderLink, Unavailable
+from herds_server.net.copies import CopiesService, HolderLink, Unavailable
+from herds_server.storage.directory import take_directory
 from herds_server.storage.disk import OsDisk
 from herds_server.storage.feed import Feed
 from herds_server.storage.holder import Holder
-from herds_server.storage.journal import Journal, Sync, require_identity
+from herds_server.storage.journal import Journal, Sync
 from herds_server.storage.owner import Owner
-from herds_server.storage.recovery import Recovery, hello
+from herds_server.storage.recovery import hello
+from herds_server.storage.restoration import Restoration
 
 _TICK_S = 0.25
 _COURTESY_S = 1.0  # How long starting and stopping wait for the second copy to be current.
@@ -57,10 +58,13 @@ class Durability:
         self._scratch, self._files = scratch, files
         self._on_progress, self._on_fatal = on_progress, on_fatal
         self._disk, self._copy_disk = OsDisk(directory), OsDisk(directory / "copy")
-        self._lock: int | None = self._take_directory()
+        self._lock: int | None = take_directory(
+            self._disk, self._copy_disk, rank, peers, scratch=scratch
+        )
 
         self._process = secrets.token_bytes(16)
         self._threads = ThreadPoolExecutor(2, "herds-journal")
+        self._restoration = Restoration(files, self._threads)
         self._service = CopiesService(
             self._holder_if_any, files, on_message=self._changed, on_disk_error=self._fail
         )
@@ -70,8 +74,6 @@ class Durability:
         self._roles: list[Owner | Holder] = []
         self._syncing: dict[Owner | Holder, asyncio.Future[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._pinned: list[Large] = []
-        self._replayed = False
         self._running = False
         self._stopped = False
         self._failure: HerdsError | None = None
@@ -127,7 +129,7 @@ class Durability:
         feed = None
         try:
             if self._peers.copies == 1:
-                await self._restore(journal, None)
+                await self._restoration.restore(journal, None)
             else:
                 self._link = HolderLink(self._peers, (self._rank + 1) % self._npes, self._files)
                 await self._rejoin(journal, self._link)
@@ -142,7 +144,7 @@ class Durability:
             await self._wait(lambda: feed.state != "catching up", _COURTESY_S)
         if self._failure is not None:
             raise self._failure
-        return self._replay(self._owner.log.payloads(self._owner.log.size))
+        return self._restoration.replay(self._owner.log.payloads(self._owner.log.size))
 
     def append(self, payload: bytes, attached: Sequence[Large] = ()) -> int:
         """Write one atomic record, and return its position."""
@@ -195,33 +197,6 @@ class Durability:
             await asyncio.to_thread(self._threads.shutdown)
             os.close(lock)
 
-    def _take_directory(self) -> int:
-        path = self._disk.path
-        with contextlib.ExitStack() as cleanup:
-            try:
-                path.mkdir(0o700, parents=True, exist_ok=True)
-                lock = os.open(path, os.O_RDONLY)
-                cleanup.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.chmod(0o700)
-                require_identity(self._disk, self._rank, self._npes)
-                require_identity(self._copy_disk, (self._rank - 1) % self._npes, self._npes)
-                if self._peers.copies > 1:
-                    self._copy_disk.path.mkdir(0o700, exist_ok=True)
-                if not self._scratch:  # A directory's name lives in its parent.
-                    for parent in (path, *path.parents):
-                        with contextlib.suppress(OSError):  # Not ours, and so not new.
-                            OsDisk(parent).sync()
-            except BlockingIOError:
-                raise ConfigError(
-                    f"the data directory {path} is in use by another process; "
-                    f"is rank {self._rank} running already?"
-                ) from None
-            except OSError as error:
-                raise ConfigError(f"cannot use the data directory {path}: {error}") from None
-            cleanup.pop_all()
-        return lock
-
     async def _loaded(self) -> Journal:
         if self._loading is None:
             self._loading = self._in_thread(self._load)
@@ -234,11 +209,11 @@ class Durability:
     def _load(self) -> Journal:
         try:
             journal = Journal(self._disk, self._rank, self._npes, scratch=self._scratch)
-            self._pin(journal)
+            self._restoration.pin(journal)
             if self._copy_disk.path.exists():
                 previous = (self._rank - 1) % self._npes
                 copy = Journal(self._copy_disk, previous, self._npes, scratch=self._scratch)
-                self._holder = Holder(copy, self._intern_checked)
+                self._holder = Holder(copy, self._restoration.intern_checked)
                 if self._peers.copies == 1:
                     _logger.warning("with `copies: 1`, %s is stale; remove it", copy.disk.path)
                 elif copy.damage:
@@ -251,49 +226,14 @@ class Durability:
         await self._loaded()
         return self._holder if self._peers.copies > 1 else None
 
-    def _intern_checked(self, digest: str, nbytes: int) -> Large:
-        large = self._files.intern(digest, nbytes)
-        # Until the node has swept its store, what a power cut left half written may lie there.
-        if not self._replayed and large.present:
-            large.verify()
-        return large
-
-    def _pin(self, journal: Journal) -> None:
-        files = journal.log.files if journal.log else {}
-        self._pinned = [self._files.intern(digest, nbytes) for digest, nbytes in files.items()]
-
     async def _rejoin(self, journal: Journal, link: HolderLink) -> None:
         while not self._stopped:
             try:
                 async with link.claim(hello(journal, self._process, starting=True)) as claim:
-                    return await self._restore(journal, claim)
+                    return await self._restoration.restore(journal, claim)
             except Unavailable as why:
                 await link.back_off(why, "waiting for the journal's second copy")
         raise self._failure or HerdsError(f"rank {self._rank} was stopped while it was starting")
-
-    async def _restore(self, journal: Journal, claim: Claim | None) -> None:
-        recovery = Recovery(journal, claim.holding if claim else None)
-        if claim is not None and recovery.downloading:
-            async for chunk in claim.download():
-                recovery.receive(chunk)
-        await self._in_thread(lambda: recovery.settle(secrets.token_bytes(16)))
-        self._pin(journal)
-        absent = await self._in_thread(
-            lambda: [large for large in self._pinned if not (large.present and large.verify())]
-        )
-        if claim is not None:
-            for large in absent:
-                with contextlib.suppress(FileNotFoundError, ValueError):
-                    await claim.remote.receive(large)
-        if absent:
-            await self._in_thread(lambda: recovery.cut_incomplete(self._files.intern))
-            self._pin(journal)
-        journal.needs_sync(list(self._pinned))
-        await self._in_thread(recovery.open_epoch)
-
-    def _replay(self, payloads: Iterator[bytes]) -> Iterator[bytes]:
-        yield from payloads
-        self._pinned, self._replayed = [], True
 
     def _appended(self) -> int:
         if self._link is not None:
