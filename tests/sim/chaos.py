@@ -8,7 +8,10 @@ import logging
 import random
 import sys
 import time
+import traceback
 from collections import Counter
+
+import pytest
 
 from herds_proto.code import Registered, capture
 from herds_proto.errors import NodeLost
@@ -73,7 +76,7 @@ class Trial:
                 self.strike(self._faults.pop())
                 self._plan_fault()
 
-        due, polled = clock.events + self.world.rng.randrange(250), [0]
+        due, polled = clock.events + self.world.rng.randrange(400), [0]
         if self._faults:
             poll()
 
@@ -210,12 +213,19 @@ def run_seed(seed):
 
 def main(first, count):
     logging.disable()
-    began, totals = time.process_time(), Counter()
+    began, totals, failed = time.process_time(), Counter(), []
     for done, seed in enumerate(range(first, first + count), 1):
-        totals += run_seed(seed)
+        try:
+            totals += run_seed(seed)
+        except (Exception, pytest.fail.Exception):
+            traceback.print_exc()
+            failed.append(seed)
         if done % 500 == 0 or done == count:
-            print(f"{done:,} clean seeds in {time.process_time() - began:.0f} s", flush=True)
+            seconds = time.process_time() - began
+            print(f"{done:,} seeds in {seconds:.0f} s, {len(failed)} failed", flush=True)
     print(", ".join(f"{name}: {number:,}" for name, number in sorted(totals.items())))
+    if failed:
+        sys.exit(f"These seeds failed: {failed}")
 
 
 if __name__ == "__main__":

@@ -161,7 +161,7 @@ class Network:
         self.sender = world.rng.randbytes(16)
         self.task = None
         self.alive = True
-        self._world = world
+        self.world = world
         self._links = {}
         self._awaited = None
 
@@ -173,23 +173,23 @@ class Network:
 
     def close(self):
         self.alive = False
-        self._world.cut(lambda stream: stream.link.process is self)
+        self.world.cut(lambda stream: stream.link.process is self)
 
     def now(self):
-        return self._world.clock.now
+        return self.world.clock.now
 
     def connect(self, line):
-        self._links[line.pe] = Link(self._world, self, line.pe, self.sender, line)
+        self._links[line.pe] = Link(self.world, self, line.pe, self.sender, line)
 
     def wake(self, pe):
         self._links[pe].wake()
 
     def soon(self, callback):
-        self._world.clock.after(_LINGER_S, self.handle, callback)
+        self.world.clock.after(_LINGER_S, self.handle, callback)
 
     def get(self, queue, timeout):
         if queue.empty() and timeout is not None:
-            self._world.clock.after(timeout, self.task.resume)
+            self.world.clock.after(timeout, self.task.resume)
         until = float("inf") if timeout is None else self.now() + timeout
         while queue.empty():
             if self.now() >= until:
@@ -206,8 +206,8 @@ class Network:
         """The stream carries them."""
 
     def download(self, pe, file, timeout):
-        self.task.sleep(self._world.latency())
-        node = self._world.reach(self, pe)
+        self.task.sleep(self.world.latency())
+        node = self.world.reach(self, pe)
         if node is None or not node.files.has(file.digest):
             return False
         self.files.add(file.digest)

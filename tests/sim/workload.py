@@ -20,7 +20,7 @@ from tests.sim.model import Key, Model
 STEPS = (
     *["put", "fetch"] * 3,
     *["transform"] * 5,
-    *["delete", "fill", "region", "spawn"] * 2,
+    *["delete", "fill", "region", "spawn", "renew"] * 2,
     *("pair", "guarded", "transfer", "concat", "block", "map", "dangle", "fail", "mend", "repeat"),
     *("clash", "contest", "ring", "await_key", "flush", "glance", "drop", "listing"),
 )
@@ -136,18 +136,24 @@ class Workload:
     def mend(self):
         """See a kernel fail, define its key anew, and at once read what depends on it."""
         keys = self.model.keys
+        if self.rng.random() < 0.7:
+            self._define(self._new_ref(), "fail", [])
+            self._define(self._new_ref(), "fail", [])
+            self._define(self._new_ref(), "plain", list(keys)[-2:])
+            self._fetch(list(keys)[-1:])
         ripe = [r for r, k in keys.items() if k.kind == "fail" and not self._errors(k.inputs)]
-        for ref in self._some(ripe, 1):
-            amnesias = None
-            while amnesias != self.world.amnesias:  # A node that forgot the failure would refuse.
-                amnesias = self.world.amnesias
+        refs, amnesias = ripe[-2:], None
+        while amnesias != self.world.amnesias:  # A node that forgot a failure would refuse.
+            amnesias = self.world.amnesias
+            for ref in refs:
                 self._fetch([ref])
                 if self.world.power_cuts:
                     self.client._session.ask(ref.pe, ops.Sync)
+        for ref in refs:
             self._define(ref, "plain", self._some(self.model.valued(), 2))
-            if self.rng.random() < 0.5:
-                self.region([ref])
-            self._fetch(self._some(self.model.with_dependents([ref]), 1))
+        if self.rng.random() < 0.5:
+            self.region(refs)
+        self._fetch(self.model.with_dependents(refs)[-1:])
 
     def transfer(self):
         for source in self._some(self.model.valued(), 1):
@@ -275,9 +281,9 @@ class Workload:
         else:
             self._fetch(self._some(self.model.keys, 3))
 
-    def glance(self):
+    def glance(self, refs=()):
         """Give up on a fetch, most likely while its work is under way."""
-        refs = self._some(self.model.keys, 3)
+        refs = refs or self._some(self.model.keys, 3)
         self._need(refs)
         with contextlib.suppress(Timeout, *self._errors(refs)):
             self.client.fetch(refs, wait=True, timeout=self.rng.choice([0.0005, 0.002, 0.02]))
@@ -321,11 +327,25 @@ class Workload:
             refs += [other for ref in refs if keys[ref].kind == "pair" for other in keys[ref].group]
             self._remove(refs, partial(self.client.delete, refs))
 
+    def renew(self):
+        """Give a key another value, and read it at once on a PE that had, or wanted, the old."""
+        keys = self.model.keys
+        for ref in self._some([r for r in self.model.valued() if not keys[r].group], 1):
+            self._define(reader := self._new_ref(), "plain", [ref])
+            self.glance([reader]) if self.rng.random() < 0.5 else self._fetch([reader])
+            self._remove([ref], partial(self.client.delete, ref))
+            if ref not in keys:
+                self._vacant.remove(ref)
+                self.put(ref)
+                self._define(reader := Ref(self._new_ref().key, reader.pe), "plain", [ref])
+                self._fetch([reader])
+
     def drop(self):
         namespace = f"{self._name}{self.rng.choice('abr')}"
-        refs = [ref for ref in self.model.keys if ref.key.namespace == namespace]
         keys = self.model.keys
-        if all(set(keys[ref].group) <= set(refs) for ref in refs):
+        named = [*keys, *(source for key in keys.values() for source in key.inputs)]
+        refs = [ref for ref in dict.fromkeys(named) if ref.key.namespace == namespace]
+        if all(set(keys[ref].group) <= set(refs) for ref in refs if ref in keys):
             self._remove(refs, partial(self.client.drop, namespace))
 
     def _insist(self, delete):

@@ -43,7 +43,7 @@ class Client(Context):
 
 
 class World:
-    def __init__(self, seed, npes, *, node_timeout=60):
+    def __init__(self, seed, npes, *, node_timeout=60, node_kind=Node):
         self.clock = Clock(seed)
         self.rng, self.npes, self.node_timeout = self.clock.rng, npes, node_timeout
         self.delays = ()  # How late, in seconds, the occasional late message can be.
@@ -51,7 +51,7 @@ class World:
         self.amnesias = 0  # Restarts without a committed record, which neither disk had synced.
         self.faults = Counter()
         self.contents, self.streams, self.clients = {}, {}, []
-        self._partitions = []
+        self._partitions, self._node_kind = [], node_kind
         self.ranks = [Rank(self, number) for number in range(npes)]
         for rank in self.ranks:
             self.start(rank)
@@ -117,7 +117,7 @@ class World:
 
     def start(self, rank):
         try:
-            rank.node = Node(rank)
+            rank.node = self._node_kind(rank)
         except Crash:
             rank.drive.revive()
             self.clock.after(self.outage(), self.start, rank)
