@@ -2,18 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+import click
+
+from herds_proto.errors import HerdsError
+from herds_proto.notation import printable
+
+__all__ = [
+    "EXIT_PARTIAL",
+    "coloured",
+    "columns",
+    "echo_json",
+    "exit_if_partial",
+    "lines",
+    "printable",
+]
+
+EXIT_PARTIAL = 3  # Some ranks did not answer, and the rest are shown.
+
+_COLOURS = {
+    **dict.fromkeys(("up", "stored", "current"), "green"),
+    **dict.fromkeys(("waiting", "scheduled", "starting", "catching up"), "yellow"),
+    **dict.fromkeys(("down", "failed", "undefined", "unreachable", "full", "cycle"), "red"),
+    "running": "cyan",
+}
 
 
-def printable(text: str) -> str:
-    """`text`, with what a terminal would obey or hide spelled out as in Python."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def coloured(state: str) -> str:
+    """One of our own words for a state. `click.echo` drops the colour where it is no terminal."""
+    colour = _COLOURS.get(state.strip())
+    return click.style(state, fg=colour) if colour else state
 
 
-def columns(rows: Iterable[Sequence[object]]) -> str:
-    """Rows as aligned lines."""
+def lines(text: str) -> str:
+    """`printable`, but for the line breaks."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def columns(rows: Iterable[Sequence[object]], *, states: Sequence[int] = ()) -> str:
+    """Rows as aligned lines. The columns at the positions `states` are coloured."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    padded = [[*map(str.ljust, row[:-1], widths), *row[-1:]] for row in cells]
+    for row in padded:
+        for position in states:
+            row[position] = coloured(row[position])
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def echo_json(data: object) -> None:
+    """One document on one line, in ASCII: no terminal obeys any of it."""
+    click.echo(json.dumps(data, allow_nan=False).replace("\x7f", r"\u007f"))
+
+
+def exit_if_partial(missing: Mapping[int, HerdsError]) -> None:
+    """After showing what the other ranks said: name those that said nothing."""
+    for rank, error in sorted(missing.items()):
+        click.echo(f"Rank {rank} is missing: {printable(str(error))}", err=True)
+    if missing:
+        raise click.exceptions.Exit(EXIT_PARTIAL)
