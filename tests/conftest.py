@@ -1,8 +1,12 @@
 import itertools
+import signal
 
 import pytest
 
 import herds
+
+# A shell's background job ignores SIGINT, and so would the scripts that the tests send Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _namespaces = itertools.count()
 

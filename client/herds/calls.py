@@ -46,8 +46,6 @@ class Context(Definitions):
         the work is withdrawn.
         """
         session = self._session
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
         wanted: defaultdict[int, list[Address]] = defaultdict(list)
         owners: list[Any] = []
         for item in key if isinstance(key, list) else (key,):

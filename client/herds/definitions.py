@@ -109,6 +109,8 @@ class Definitions(ABC):
         options = None
         if device != "cpu" or replicas != 1 or spread or validate or retries is not None:
             options = self._options(device, replicas, spread, retries)
+        if type(inputs) is not list and inputs != ():
+            _require_several(inputs, "inputs")
         sources = tuple([self._locate(key, pe).address for key in inputs]) if inputs != () else ()
         if type(out) is list:
             refs = [self._locate(key, pe) for key in out]
@@ -139,8 +141,7 @@ class Definitions(ABC):
         A single key among the inputs goes whole to every call.
         """
         target = self._range(out, pe)
-        if isinstance(inputs, KeyRange | Ref):
-            raise TypeError(f"the inputs must be a list, as in [{inputs!r}]")
+        _require_several(inputs, "inputs")
         sources = [as_range(k, pe, self.npes) or self._locate(k, pe).address for k in inputs]
         ranges = [source for source in sources if isinstance(source, Placed)]
         options = self._options(device, replicas, spread, retries)
@@ -165,6 +166,7 @@ class Definitions(ABC):
             sources = [chunk.address for _, (chunk,) in chunks([placed], self.npes)]
             span = (placed.keys.range.start, placed.keys.range.step, len(placed.keys))
         else:
+            _require_several(keys, "keys")
             sources = self._addresses(keys, pe)
         self._emit_recipe(ref.pe, Transform(ref.address, Builtin.CONCAT, tuple(sources), span))
         return ref
@@ -447,6 +449,12 @@ def _captured(fn: Function) -> tuple[Code | str, tuple[Any, ...]]:
     if isinstance(fn, Registered):
         return fn.code, fn.captures
     return (fn.encode().decode(), ()) if isinstance(fn, str) else capture(fn)
+
+
+def _require_several(keys: Any, role: str) -> None:
+    is_key = isinstance(keys, tuple) and keys and isinstance(keys[0], int | str)
+    if is_key or isinstance(keys, KeyRange | Ref):
+        raise TypeError(f"the {role} must be a list of keys, as in [{keys!r:.80}]")
 
 
 def _bare(key: Any) -> Any:

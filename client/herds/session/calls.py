@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     from herds.session.session import Session
 
 _ADDRESSES_PER_CALL = 4096
+_TIMEOUT_S_MAX = 1e9  # Locks refuse a much longer one, and it is as good as none.
 
 _ids = itertools.count()
 
 
 class Calls:
     def __init__(self, session: Session, timeout: float | None = None) -> None:
+        if timeout is not None and not 0 <= timeout <= _TIMEOUT_S_MAX:
+            if not timeout > 0:
+                raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
+            timeout = None
         self.session = session
         self.open: dict[int, tuple[int, Any]] = {}  # Each call's PE and request.
         self.answers: dict[int, list[Any]] = {}

@@ -60,6 +60,7 @@ _CHANNEL_OPTIONS = (
 _SERVER_OPTIONS = (
     *_SHARED_OPTIONS,
     ("grpc.so_reuseport", 0),
+    ("grpc.server_max_unrequested_time_in_server", 86_400),  # Seconds; a kernel may hold the GIL.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 2),
 )

@@ -112,11 +112,10 @@ class Stream:
     async def _serve(self) -> None:
         call = self._stub.Open()
         try:
-            # A frozen node accepts connections and then says nothing.
-            async with asyncio.timeout(min(max(self._timeout, 2), 10)):
-                await call.write(link_pb2.OpenRequest(greeting=self._greeting))
-                welcome = await self._read(call)
-                self.staging = await self.files.staging()
+            # No deadline: a kernel may hold the GIL, and gRPC's pings notice a frozen node.
+            await call.write(link_pb2.OpenRequest(greeting=self._greeting))
+            welcome = await self._read(call)
+            self.staging = await self.files.staging()
             await self._pump(call, welcome)
         finally:
             call.cancel()

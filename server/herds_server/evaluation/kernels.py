@@ -88,6 +88,8 @@ class Kernels:
     def _several(self, values: Any, count: int) -> Result:
         if not isinstance(values, Sequence | np.ndarray) or isinstance(values, str | bytes):
             raise TypeError(f"{count} outputs need a tuple or list, not {type(values).__name__}")
+        if isinstance(values, np.ndarray) and not values.ndim:
+            raise TypeError(f"{count} outputs need a tuple or list, not a 0-d array")
         if len(values) != count:
             raise ValueError(f"the kernel returned {len(values)} values for {count} outputs")
         # Within the bundle, a list of one address stands for a Ref.

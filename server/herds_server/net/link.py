@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from herds.session.line import Line
 from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
@@ -18,13 +19,14 @@ from herds_server.core.connection import Connection
 from herds_server.core.core import Core, FileMissing
 
 _RECEIPT_DELAY_S = 0.002
+_RECOVERY_PATIENCE_S = 1.0
 
 
 class LinkService(link_pb2_grpc.LinkServicer):
     def __init__(
         self, rank: int, npes: int, core: Awaitable[Core], turn: Callable[[], None]
     ) -> None:
-        """`core` is ready once the node has recovered; until then callers wait."""
+        """`core` is ready once the node has recovered; until then callers count it as away."""
         self._rank, self._npes, self._core, self._turn = rank, npes, core, turn
 
     async def Open(self, requests: Any, context: Any) -> None:  # type: ignore[override]
@@ -56,7 +58,10 @@ class LinkService(link_pb2_grpc.LinkServicer):
         return Fault.of(error) if error else None
 
     async def _serve(self, sender: bytes, context: Any) -> Fault | None:
-        core = await asyncio.shield(self._core)
+        try:
+            core = await asyncio.wait_for(asyncio.shield(self._core), _RECOVERY_PATIENCE_S)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still recovering its journal")
         work = asyncio.Event()
         connection = core.open(sender, work.set)
         reader = asyncio.create_task(self._read(core, connection, context))
@@ -87,6 +92,9 @@ class LinkService(link_pb2_grpc.LinkServicer):
                     self._turn()
         except HerdsError as error:
             connection.rejection = Fault.of(error)
+        except DecodeError:
+            message = f"PE {self._rank} got a malformed message, which is no OpenRequest"
+            connection.rejection = Fault.of(HerdsError(message))
         except Exception as error:
             where = f"PE {self._rank}, reading a message,"
             connection.rejection = Fault.raised(HerdsError, where, error)

@@ -10,11 +10,7 @@ from herds_proto.keys import INT64_MAX, KeyRange, Ref, check_key, check_pe, home
 from herds_proto.link.channels import MESSAGE_BYTES_MAX
 from herds_proto.v1 import store_pb2 as pb
 
-_FIELDS = (
-    ("namespace_field", "namespace_number", "namespace"),
-    ("index_field", "index", "index_text"),
-    ("version_field", "version", "version_text"),
-)
+_FIELDS = (("namespace_number", "namespace"), ("index", "index_text"), ("version", "version_text"))
 _KINDS = {bool: "boolean", int: "integer", float: "real", str: "text", bytes: "data"}
 _PLAIN_DTYPE_KINDS = "biufcmMSU"
 _LIST_DEPTH_MAX = 32  # Protobuf parsers give up at 100 nested messages.
@@ -32,7 +28,11 @@ class TooLarge(Exception):
 
 
 def read_key(message: pb.Key, npes: int) -> Ref:
-    chosen = (message.WhichOneof(oneof) or number for oneof, number, _ in _FIELDS)
+    chosen = (
+        message.WhichOneof("namespace_field") or "namespace_number",
+        message.WhichOneof("index_field") or "index",
+        message.WhichOneof("version_field") or "version",
+    )
     key = check_key(tuple(getattr(message, field) for field in chosen))
     pe = check_pe(message.pe, npes) if message.HasField("pe") else home_of(key.index, npes)
     return Ref(key, pe)
@@ -40,7 +40,7 @@ def read_key(message: pb.Key, npes: int) -> Ref:
 
 def write_key(ref: Ref) -> pb.Key:
     message = pb.Key(pe=ref.pe)
-    for (_, number, text), field in zip(_FIELDS, ref.key, strict=True):
+    for (number, text), field in zip(_FIELDS, ref.key, strict=True):
         setattr(message, text if isinstance(field, str) else number, field)
     return message
 

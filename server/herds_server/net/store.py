@@ -208,7 +208,7 @@ def _transform(context: Context, request: pb.TransformRequest) -> pb.TransformRe
 def _fetch(context: Context, request: pb.FetchRequest) -> pb.FetchResponse:
     ref = messages.read_key(_required(request, "key"), context.npes)
     value = context.fetch(ref, wait=request.wait)
-    response = pb.FetchResponse(key=messages.write_key(ref), value={})
+    response = pb.FetchResponse(key=messages.write_key(ref), value=pb.Value())
     try:
         messages.write_value(value, response.value, raw_arrays=request.raw_arrays)
         if (nbytes := response.ByteSize()) > MESSAGE_BYTES_MAX:

@@ -1,0 +1,28 @@
+"""The examples run as they are, and check their own results."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    finished = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("vector_add", r"^\[1 2 3 4 5 6 7 8\]$"),
+        ("randperm", r"200,000 darts, [\d,]+/s"),
+        ("demo", r"verified; .* million elements/s"),
+    ],
+)
+def test_example(name, expected):
+    assert re.search(expected, run(ROOT / "examples" / f"{name}.py"))
