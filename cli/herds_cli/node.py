@@ -84,6 +84,7 @@ def main(
                 memory_limit=memory_limit,
                 scratch=scratch,
                 nodes_on_host=nodes_on_host,
+                command=() if failure_file else (sys.executable, *sys.orig_argv[1:]),
             )
         )
     except HerdsError as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from herds.local import local
 from herds_proto.errors import (
     AuthError,
+    Cancelled,
     ConfigError,
     CycleError,
     DeviceUnavailable,
@@ -44,6 +45,7 @@ _LIBRARIES = {"apps", "sparse"}
 
 __all__ = [
     "AuthError",
+    "Cancelled",
     "Cluster",
     "ConfigError",
     "Context",

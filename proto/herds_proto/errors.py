@@ -68,6 +68,10 @@ class ConfigError(HerdsError):
     """A peers file, an option or a data directory is wrong."""
 
 
+class Cancelled(HerdsError):
+    """Somebody cancelled the work, as with `herdsctl cancel`."""
+
+
 class Timeout(HerdsError, TimeoutError):
     """A call's `timeout` passed."""
 

@@ -217,6 +217,55 @@ class Run(Call, tag=33):
     args: tuple[Any, ...]
 
 
+Inputs: TypeAlias = Literal["none", "unfinished", "all"]  # Which of its inputs a row lists.
+
+
+class Describe(Call, tag=50):
+    """Answers with a `Page` of these addresses' rows, encoded and cut into pieces."""
+
+    addresses: list[Address]
+    inputs: Inputs
+
+
+class Scan(Call, tag=51):
+    """Answers, as `Describe` does, with up to `limit` more of the keys that match.
+
+    The node keeps the place under the caller's number `scan` for as long as the stream lasts.
+    """
+
+    scan: int
+    resume: bool
+    limit: int
+    namespace: Field | None = None
+    states: tuple[str, ...] = ()
+    inputs: Inputs = "none"
+    newest_first: bool = False
+
+
+class ListCode(Call, tag=52):
+    """Answers with a `CodeInfo` for each function that the node holds."""
+
+
+class Cancel(Call, tag=53):
+    """Fails whoever waits for these keys, or for any, and answers with how many keys that was."""
+
+    addresses: list[Address] | None
+
+
+class CancelRun(Call, tag=54):
+    """Stops the running program, and answers with whether there was one."""
+
+
+class Identify(Call, tag=55):
+    """Answers with `NodeFacts`."""
+
+
+class Restart(Call, tag=56):
+    """Answers, and then the node starts afresh if it is still in this epoch."""
+
+    epoch: int
+
+
 class Abort(Op, tag=40):
     """Stops a rank, whose `Run` then fails."""
 
@@ -262,6 +311,7 @@ class Returned(Op, tag=46):
 Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
+    | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 State: TypeAlias = Literal["undefined", "lazy", "waiting", "scheduled", "stored", "failed"]
+RowState: TypeAlias = Literal[State, "running", "unreachable"]  # The last is a caller's finding.
 
 
 class KeyInfo(Struct, frozen=True):
@@ -29,3 +30,43 @@ class NodeStatus(Struct, frozen=True):
     retries: int
     rejections: int  # Results that `validate` refused.
     mismatches: dict[int, int]  # Outvoted replicas of this node's keys, by the PE they ran on.
+
+
+class NodeFacts(Struct, frozen=True):
+    """The process that serves a rank."""
+
+    release: str  # Of HERDS.
+    python: str
+    host: str
+    pid: int
+    uptime_s: float
+    memory_bytes: int  # Resident, and backed by no file.
+    memory_limit_bytes: int
+    device: str
+
+
+class Row(Struct, array_like=True, gc=False):
+    """A key or a block of keys, in a listing or a graph."""
+
+    address: bytes
+    state: RowState
+    kernel: str = ""
+    inputs: tuple[bytes, ...] = ()
+    nbytes: int = 0
+    is_view: bool = False  # It has no definition of its own, but is cut from its inputs.
+
+
+class Page(Struct, array_like=True):
+    """Some rows, and what their node was doing."""
+
+    rows: list[Row]
+    more: bool
+    running: Row | None
+    queued: int  # Kernels that have their inputs, with the running one.
+
+
+class CodeInfo(Struct, frozen=True):
+    code: int
+    function: str
+    nbytes: int
+    names: tuple[str, ...]  # As given to `register`.

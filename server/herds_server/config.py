@@ -17,6 +17,7 @@ class NodeConfig:
     memory_limit: int | None = None  # In bytes; by default, this node's share of the host.
     scratch: bool = False  # The data need not outlive the machine, so nothing is synced.
     nodes_on_host: int = 1
+    command: tuple[str, ...] = ()  # How it restarts itself. Empty if a supervisor does that.
 
     @property
     def npes(self) -> int:

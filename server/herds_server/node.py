@@ -26,6 +26,7 @@ from herds_server.core.core import Core
 from herds_server.core.peer import Peer
 from herds_server.core.plan import Plan
 from herds_server.evaluation.evaluator import Evaluator
+from herds_server.facts import node_facts
 from herds_server.net.discovery import Health, Reflection
 from herds_server.net.files import add_file_service
 from herds_server.net.link import LinkService
@@ -53,14 +54,18 @@ def serve(config: NodeConfig) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.WARNING if config.scratch else logging.INFO)
     logger.propagate = False
-    uvloop.run(_serve(config))
+    restart = uvloop.run(_serve(config))
     # A kernel may still be running, in native code that would crash or hold up a normal exit.
     sys.stdout.flush()
+    if restart and config.command:
+        os.execv(sys.executable, config.command)
     os._exit(0)
 
 
-async def _serve(config: NodeConfig) -> None:
-    await Node(config).run()
+async def _serve(config: NodeConfig) -> bool:
+    node = Node(config)
+    await node.run()
+    return node.wants_restart
 
 
 class Node:
@@ -93,6 +98,8 @@ class Node:
         self._polls: dict[Plan, asyncio.TimerHandle] = {}
         self._compaction: asyncio.Future[None] | None = None
         self._turning = False
+        self._started_at = self._loop.time()
+        self.wants_restart = False
 
     async def run(self) -> None:
         config = self._config
@@ -224,6 +231,21 @@ class Node:
 
     def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None:
         self._programs.handle(connection, request)
+
+    def administer(
+        self, connection: Connection, request: ops.Identify | ops.Restart | ops.CancelRun
+    ) -> None:
+        match request:
+            case ops.Identify():
+                uptime_s = self._loop.time() - self._started_at
+                connection.answer(request.id, [node_facts(uptime_s, self._memory_limit)])
+            case ops.CancelRun():
+                connection.answer(request.id, [self._programs.cancel()])
+            case ops.Restart():
+                connection.answer(request.id)
+                if request.epoch == self._journal.epoch:  # Else this was resent after the restart.
+                    self.wants_restart = True
+                    self._loop.call_soon(self._stop, None)
 
     def execute(self, plan: Plan) -> None:
         if plan.errand not in self._lanes:

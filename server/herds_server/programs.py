@@ -15,7 +15,7 @@ from herds.program.context import ProgramContext
 from herds.program.mailbox import Letter
 from herds.session.session import Session
 from herds_proto import ops
-from herds_proto.errors import Fault, HerdsError, NodeLost, ProgramError, VersionMismatch
+from herds_proto.errors import Cancelled, Fault, HerdsError, NodeLost, ProgramError, VersionMismatch
 from herds_proto.values import Stored, freeze
 from herds_server.core.connection import Connection
 from herds_server.evaluation.evaluator import without_our_frames
@@ -91,6 +91,13 @@ class Programs:
                 self._worker.submit(
                     rank, partial(self._run, rank, request), partial(self._wind_up, rank, done)
                 )
+
+    def cancel(self) -> bool:
+        """Abort the program, if one is running."""
+        started = [rank for rank in self._ranks.values() if rank.started]
+        for rank in started:
+            self._abort(rank, Fault.of(Cancelled("the program was cancelled; its keys remain")))
+        return bool(started)
 
     def _expect(self, run: int) -> _Rank:
         """Another rank's first letter can come before our own `Run`, which may never come."""

@@ -36,7 +36,7 @@ class Heap:
         self._libc = ctypes.CDLL(None)
         self._cpu_s = 0.0
         self._idle_ticks = 0
-        self._collected_at_bytes = _private_bytes()
+        self._collected_at_bytes = private_bytes()
         if hasattr(self._libc, "malloc_trim"):
             self._libc.mallopt(_M_ARENA_MAX, 1)  # Only the first arena can hold over 64 MiB.
             self._libc.mallopt(_M_MMAP_MAX, 0)
@@ -45,7 +45,7 @@ class Heap:
     def tick(self) -> None:
         previous, self._cpu_s = self._cpu_s, time.process_time()
         self._idle_ticks = self._idle_ticks + 1 if self._cpu_s - previous < _IDLE_CPU_S else 0
-        used_bytes = _private_bytes()
+        used_bytes = private_bytes()
         # Python counts objects, not bytes, and a few dead cycles can hold large arrays.
         if used_bytes > self._collected_at_bytes * 5 // 4 + _GROWTH_BYTES_MIN:
             gc.collect()
@@ -56,6 +56,6 @@ class Heap:
             self._libc.malloc_trim(0)
 
 
-def _private_bytes() -> int:
+def private_bytes() -> int:
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")

@@ -2,7 +2,7 @@
 
 1. With `dependents`, grow the selection by what derives from it, until no PE adds more.
 2. Have each direct dependent that survives evaluated, and stored by value, durably.
-3. Remove the keys, durably. A block that is cut is replaced, in the same step, by what is left of it.
+3. Remove the keys, durably. In the same step, a cut block is replaced by what is left of it.
 4. Wait until every node has dropped its copies, so that the keys can be defined anew.
 
 A caller that dies between two rounds leaves nothing wrong behind.
@@ -23,7 +23,7 @@ from herds_proto.keys import Address, Field, by_owner, describe, owner
 
 _SELECTION_BYTES_MAX = 16 << 20
 # These say nothing of whether a key has a value, only that it cannot be had just now.
-_PASSING_FAULTS = {"NodeLost", "OutOfSpace", "VersionMismatch"}
+_PASSING_FAULTS = {"Cancelled", "NodeLost", "OutOfSpace", "VersionMismatch"}
 
 
 def delete(

@@ -98,6 +98,16 @@ class Catalog:
                 for addresses in names.hidden.values() if hidden else ():
                     yield from addresses
 
+    def candidates(self, namespace: Field | None) -> list[Address]:
+        """`members`, and whatever has not been indexed yet. It parses nothing, and so is quick."""
+        found: list[Address] = []
+        for name in self._namespaces if namespace is None else [namespace]:
+            if names := self._namespaces.get(name):
+                found += names.keys
+                found += (address for spans in names.spans.values() for _, address, _ in spans.rows)
+        found += self.fresh
+        return found
+
     def select(self, selection: Selection, *, hidden: bool) -> list[Address]:
         """Members that `selection` touches, once each."""
         found: list[Address] = []

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import msgspec
 
 from herds_proto import ops
-from herds_proto.errors import Fault, HerdsError, NodeLost, OutOfSpace
-from herds_proto.keys import Address, by_owner
+from herds_proto.errors import Cancelled, Fault, HerdsError, NodeLost, OutOfSpace
+from herds_proto.keys import Address, by_owner, describe
 from herds_proto.reports import NodeStatus
 from herds_proto.values import Codec, Large
 from herds_server.core import removal
@@ -27,6 +27,7 @@ from herds_server.core.inspection import Inspection
 from herds_server.core.peer import Peer, Transport
 from herds_server.core.plan import Plan, Tally
 from herds_server.core.records import Gone, Mark, Record
+from herds_server.core.rows import Rows
 from herds_server.core.scheduler import Scheduler
 from herds_server.core.senders import Sender, Senders
 from herds_server.core.shard import RECORD_BYTES, Shard
@@ -48,6 +49,10 @@ class Host(Protocol):
         """Stop the plan's running kernel, which then leaves no outcome."""
 
     def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None: ...
+
+    def administer(
+        self, connection: Connection, request: ops.Identify | ops.Restart | ops.CancelRun
+    ) -> None: ...
 
 
 class FileMissing(Exception):
@@ -81,6 +86,7 @@ class Core:
         )
         self._senders = Senders(self.gate)
         self._inspection = Inspection(self.shard, self._graph)
+        self._rows = Rows(self.shard, self._graph, self._scheduler.running)
         self._peers: dict[int, Peer] = {}
         self._connections: dict[bytes, Connection] = {}
         self._pushes = Demand()
@@ -144,6 +150,7 @@ class Core:
         connection.wake()
         connection.sender.wake = None
         connection.lent.clear()
+        self._rows.forget(connection)
         del self._connections[connection.sender.id]
         for call in list(connection.calls):
             connection.withdraw(call)
@@ -350,6 +357,23 @@ class Core:
                 connection.answer(request.id, removal.affected(shard, request.selection))
             case ops.Status():
                 connection.answer(request.id, [self._status()])
+            case ops.Describe():
+                self._rows.describe(connection, request)
+            case ops.Scan():
+                self._rows.scan(connection, request)
+            case ops.ListCode():
+                connection.answer(request.id, self._rows.codes())
+            case ops.Cancel():
+                connection.answer(request.id, [self._cancel(request.addresses)])
+            case ops.Identify() | ops.Restart() | ops.CancelRun():
+                self._host.administer(connection, request)
+
+    def _cancel(self, addresses: list[Address] | None) -> int:
+        if unfinished := self._inspection.unfinished(addresses):
+            message = f"the work on {describe(unfinished[0])} was cancelled. Ask again to resume."
+            if plan := self._scheduler.cancel(unfinished, Fault.of(Cancelled(message))):
+                self._host.interrupt(plan)
+        return len(unfinished)
 
     def _sync(self, connection: Connection, call: int) -> None:
         def durable() -> None:

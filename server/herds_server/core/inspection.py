@@ -44,7 +44,7 @@ class Inspection:
                 return KeyInfo("undefined")
             address = next((s for s in view.inputs if s not in shard.values), view.inputs[0])
         recipe, fault = shard.recipes.get(address), shard.failures.get(address)
-        state = self._state(address)
+        state = state_of(shard, self._graph, address)
         if recipe and recipe.code == ops.Builtin.PICK and recipe.inputs[0] in shard.recipes:
             # One of several outputs: the kernel, and its failure, are the hidden joint key's.
             joint = recipe.inputs[0]
@@ -54,18 +54,24 @@ class Inspection:
             state,
             kernel=shard.codes[int(recipe.code)].name if recipe else "",
             inputs=recipe.inputs[:_INPUTS_SHOWN_MAX] if recipe else (),
-            nbytes=_nbytes(shard.values[address]) if address in shard.values else 0,
+            nbytes=nbytes(shard.values[address]) if address in shard.values else 0,
             error=fault.message if fault else "",
         )
 
-    def _state(self, address: Address) -> State:
-        if address in self._shard.values:
-            return "stored"
-        if address in self._shard.failures:
-            return "failed"
-        if address in self._graph.queued or address in self._shard.spawning:
-            return "scheduled"
-        return "waiting" if address in self._graph.blocked else "lazy"
+    def unfinished(self, addresses: list[Address] | None) -> list[Address]:
+        """Those of these keys, or of all, that are needed and not yet there."""
+        shard, graph = self._shard, self._graph
+        if addresses is None:
+            return [*graph.queued, *graph.blocked, *graph.undefined]
+        found: dict[Address, None] = {}
+        for address in addresses:
+            found[address] = None
+            # The work may be on the blocks that hold it, or on the kernel of several outputs.
+            if (recipe := shard.recipes.get(address)) and recipe.code == ops.Builtin.PICK:
+                found[recipe.inputs[0]] = None
+            elif not recipe and (view := shard.view(address)):
+                found |= dict.fromkeys(view.inputs)
+        return [a for a in found if a in graph.queued or a in graph.blocked or a in graph.undefined]
 
     def survey(self, connection: Connection, survey: ops.Survey) -> list[list[Any]]:
         graph = self._graph
@@ -84,7 +90,18 @@ class Inspection:
         ]
 
 
-def _nbytes(value: Any) -> int:
+def state_of(shard: Shard, graph: Graph, address: Address) -> State:
+    """The state of a key that is defined."""
+    if address in shard.values:
+        return "stored"
+    if address in shard.failures:
+        return "failed"
+    if address in graph.queued or address in shard.spawning:
+        return "scheduled"
+    return "waiting" if address in graph.blocked else "lazy"
+
+
+def nbytes(value: Any) -> int:
     if isinstance(value, list):
-        return sum(map(_nbytes, value))
+        return sum(map(nbytes, value))
     return len(value) if isinstance(value, str | bytes) else int(getattr(value, "nbytes", 8))

@@ -91,6 +91,29 @@ class Scheduler:
             del self._graph.queued[address]
         self._graph.fail(addresses, fault)
 
+    def running(self) -> Address | None:
+        """The key whose kernel the evaluator has in hand."""
+        plan = self._running.get(False)
+        if plan is None or (done := len(plan.outcomes)) == len(plan.recipes):
+            return None
+        recipe = plan.recipes[done]
+        return recipe.out if self._graph.queued.get(recipe.out) is recipe else None
+
+    def cancel(self, addresses: list[Address], fault: Fault) -> Plan | None:
+        """Fail all that waits for these unfinished keys. Returns a plan to interrupt."""
+        graph, doomed = self._graph, dict.fromkeys(addresses)
+        for recipe in graph.queued.values():  # A queued key has no edges, and follows its inputs.
+            if not doomed.keys().isdisjoint(recipe.inputs):
+                doomed[recipe.out] = None
+        if plan := self._running.get(False):
+            plan.cancelled = True  # First, so that an interrupt cannot hit the next kernel.
+        running = self.running()
+        graph.fail(list(doomed), fault)
+        graph.forget(list(doomed))
+        for address in doomed:
+            graph.undefined.pop(address, None)
+        return plan if running in doomed else None
+
     def obstacle(self) -> Plan | None:
         """The running plan, if nobody needs the kernel in hand while others wait for it to end."""
         plan = self._running.get(False)
