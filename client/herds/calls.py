@@ -146,7 +146,7 @@ class Context(Definitions):
         self._session.emit_heavy(pe, definition, nbytes, files)
 
     def _staging(self, pe: int) -> FileStore:
-        return self._session.network.staging(pe)
+        return self._session.staging(pe)
 
     def _send_code(self, pe: int, code: Code) -> None:
         if code.id not in self._uploaded[pe]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from herds_proto.keys import Address, parse
-from herds_proto.spans import overlap, positions
+from herds_proto.spans import ascending, overlap, positions
 from herds_proto.values import arrays
 
 
@@ -121,14 +121,30 @@ def pieces_of(wanted: range, sources: Sequence[Address], values: Sequence[Any]) 
     return pieces
 
 
-def consecutive_arrays(pieces: Pieces) -> list[NDArray[Any]] | None:
-    """The pieces in order, if they are plain arrays that only need to be put end to end."""
-    first = pieces[0][1]
-    if type(first) is not np.ndarray or arrays.describe(first.dtype) is None:
+def common_row(pieces: Pieces) -> NDArray[Any] | None:
+    """A row like every other, if the pieces are plain arrays that make one."""
+    layouts = {_layout(block) for _, block in pieces}
+    if len(layouts) != 1 or type(first := pieces[0][1]) is not np.ndarray:
         return None
-    if any(where.step != 1 or _layout(block) != _layout(first) for where, block in pieces):
-        return None
-    return [block for _, block in sorted(pieces, key=lambda piece: piece[0].start)]
+    return first[:1] if arrays.describe(first.dtype) else None
+
+
+def windows(count: int, pieces: Pieces, rows: int) -> Iterator[Block]:
+    """What `interleave` gives, so many rows at a time."""
+    spans = [(range(count)[where], block) for where, block in pieces]
+    waiting = sorted(spans, key=lambda span: ascending(span[0]).start, reverse=True)
+    begun: list[tuple[range, Any]] = []
+    for start in range(0, count, rows):
+        window = range(start, min(start + rows, count))
+        begun = [(held, block) for held, block in begun if ascending(held)[-1] >= start]
+        while waiting and ascending(waiting[-1][0]).start < window.stop:
+            begun.append(waiting.pop())
+        parts = [
+            (positions(window, common), block[positions(held, common)])
+            for held, block in begun
+            if (common := overlap(window, held))
+        ]
+        yield interleave(len(window), parts)
 
 
 def interleave(count: int, pieces: Pieces) -> Block:

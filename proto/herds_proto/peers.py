@@ -19,7 +19,7 @@ from herds_proto.errors import ConfigError
 
 NODE_TIMEOUT_DEFAULT = 60.0
 
-_KEYS = ("peers", "copies", "node_timeout")
+_KEYS = ("peers", "copies", "node_timeout", "share_files")
 _EXAMPLE = "as in\n  peers:\n    - node0:7400\n    - node1:7400"
 _UNQUOTED_IPV6 = re.compile(r"""(?<!["'])\[[0-9a-fA-F.]*:[\w:.%]*\](?::\d+)?""")
 
@@ -30,6 +30,7 @@ class Peers:
     addresses: tuple[str, ...]  # By rank: `host:port`, `[ipv6]:port` or `unix:PATH`.
     copies: int  # How many nodes hold each journal.
     node_timeout: float = NODE_TIMEOUT_DEFAULT  # Seconds a caller waits for a node to come back.
+    share_files: bool = True  # Whether processes on one host map the same large values.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Peers:
@@ -39,7 +40,9 @@ class Peers:
             fields = _fields(path.read_bytes())
             addresses = _addresses(fields["peers"], path.parent)
             copies = _copies(fields.get("copies"), len(addresses))
-            return cls(path, addresses, copies, _node_timeout(fields.get("node_timeout")))
+            node_timeout = _node_timeout(fields.get("node_timeout"))
+            share_files = _share_files(fields.get("share_files"))
+            return cls(path, addresses, copies, node_timeout, share_files)
         except OSError as error:
             raise ConfigError(f"cannot read the peers file {path}: {error.strerror}") from None
         except ValueError as error:
@@ -136,6 +139,15 @@ def _copies(node: yaml.Node | None, node_count: int) -> int:
     if int(text) > node_count:
         raise _complaint(node, f"copies is {text}, but 'peers' lists only one node")
     return int(text)
+
+
+def _share_files(node: yaml.Node | None) -> bool:
+    if node is None:
+        return True
+    text = _scalar(node, "share_files")
+    if text.lower() not in ("true", "false"):
+        raise _complaint(node, f"share_files must be true or false, not {text!r}")
+    return text.lower() == "true"
 
 
 def _node_timeout(node: yaml.Node | None) -> float:

@@ -21,7 +21,17 @@ _START_S = 60
 class Nodes:
     """Nothing runs until `start`. Methods that take ranks mean all of them when given none."""
 
-    def __init__(self, directory, npes, *, copies=2, node_timeout=None, options=(), env=None):
+    def __init__(
+        self,
+        directory,
+        npes,
+        *,
+        copies=2,
+        share_files=False,
+        node_timeout=None,
+        options=(),
+        env=None,
+    ):
         self.directory, self.npes = directory, npes
         self.peers_file = directory / "peers.yaml"
         self.credentials = directory / ".herds" / "credentials.pem"
@@ -30,6 +40,7 @@ class Nodes:
         self._reservations = [_reserve_port() for _ in range(npes)]
         self.addresses = [f"127.0.0.1:{held.getsockname()[1]}" for held in self._reservations]
         self._fields = {"peers": self.addresses, "copies": min(copies, npes)}
+        self._fields["share_files"] = share_files  # By default, as if each had its own host.
         if node_timeout is not None:
             self._fields["node_timeout"] = node_timeout
         directory.mkdir(parents=True, exist_ok=True)

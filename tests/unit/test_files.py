@@ -189,8 +189,12 @@ def test_values_travel_both_ways_and_one_host_shares_the_file(
     serve(node, scenario)
 
 
-def test_the_same_path_without_the_token_is_another_host(node):
-    (node.directory / node.token).unlink()
+@pytest.mark.parametrize("mounted", [False, True])
+def test_another_host_shares_nothing_though_it_has_the_same_path(node, monkeypatch, mounted):
+    if mounted:
+        monkeypatch.setattr(store_module, "_boot_id", lambda: "another host's")
+    else:
+        (node.directory / node.token).unlink()
     local = FileStore(None)
 
     async def scenario(channel):

@@ -60,8 +60,9 @@ class GrpcNetwork:
     def get(self, queue: SimpleQueue[T], timeout: float | None) -> T:
         return queue.get(timeout=timeout)
 
-    def staging(self, pe: int) -> FileStore:
-        pump = self._pumps.get(pe)
+    def staging(self, pe: int) -> FileStore | None:
+        if (pump := self._pumps.get(pe)) is None:
+            return None
         return pump.staging if type(pump) is Stream else self.files
 
     def upload(self, pe: int, files: Sequence[Large]) -> None:

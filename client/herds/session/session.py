@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -13,10 +15,12 @@ from herds_proto import ops
 from herds_proto.errors import Fault, HerdsError
 from herds_proto.link.window import PACKET_BYTES
 from herds_proto.values import Codec, FileStore, Large
+from herds_proto.values.store import DeferredStore
 
 T = TypeVar("T")
 
 BATCH_DEFINITIONS = 2048
+_FIRST_CONTACT_S = 1.0
 
 
 class Network(Protocol):
@@ -37,8 +41,8 @@ class Network(Protocol):
     def get(self, queue: SimpleQueue[T], timeout: float | None) -> T:
         """As `queue.get`."""
 
-    def staging(self, pe: int) -> FileStore:
-        """Where to freeze a value that is bound for `pe`."""
+    def staging(self, pe: int) -> FileStore | None:
+        """Where to freeze a value that is bound for `pe`, once the node has said so."""
 
     def upload(self, pe: int, files: Sequence[Large]) -> None:
         """Send files ahead of their batch, so that the stream need not stop for them."""
@@ -63,6 +67,7 @@ class Session:
         self._queues: list[list[ops.Definition]] = [[] for _ in range(npes)]
         self._queued_bytes = [0] * npes
         self._sweep_is_due = False
+        self._deferred: dict[int, FileStore] = {}
 
     # Definitions
 
@@ -87,6 +92,20 @@ class Session:
         self._queued_bytes[pe] += nbytes
         if files or self._queued_bytes[pe] >= PACKET_BYTES // 2:
             self._send(pe)
+
+    def staging(self, pe: int) -> FileStore:
+        """Where to freeze a value for `pe`, so that a large one is copied only once."""
+        if files := self.network.staging(pe) or self._deferred.get(pe):
+            return files
+        return self._deferred.setdefault(pe, DeferredStore(partial(self._find_staging, pe)))
+
+    def _find_staging(self, pe: int) -> FileStore:
+        if not self.line(pe).is_lost and self.network.staging(pe) is None:
+            self._deferred[pe] = self.network.files  # A node that is away is awaited only once.
+            with contextlib.suppress(HerdsError), Calls(self, _FIRST_CONTACT_S) as calls:
+                calls.ask(pe, ops.Ping)
+                calls.finish()
+        return self.network.staging(pe) or self.network.files
 
     def upload(self, pe: int, upload: ops.Upload) -> None:
         line = self.line(pe)

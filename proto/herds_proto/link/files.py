@@ -17,6 +17,7 @@ from herds_proto.v1 import files_pb2 as pb
 from herds_proto.v1.files_pb2_grpc import FilesStub
 from herds_proto.values import FileStore, Large
 from herds_proto.values.disk import link
+from herds_proto.values.store import is_own_token
 
 T = TypeVar("T")
 
@@ -27,7 +28,8 @@ _TRANSFERS_MAX = 8  # At once, per node: each takes a thread and a few chunks of
 class RemoteFiles:
     """One node's file store, as seen from a process whose own store is `local`.
 
-    With `share_host`, files are shared through the node's directory if it is visible from here.
+    With `share_host`, files are shared through the node's directory, if this user of this
+    host owns it.
     A failed call raises `grpc.aio.AioRpcError` and can simply be repeated.
     """
 
@@ -119,7 +121,7 @@ class RemoteFiles:
         if self._share_host and self._directory is None:
             place = await self._stub.Locate(pb.LocateRequest())
             directory = Path(os.fsdecode(place.directory))
-            if await asyncio.to_thread(os.path.isfile, directory / place.token):
+            if await asyncio.to_thread(is_own_token, directory / place.token):
                 self._directory = directory
             else:
                 self._share_host = False

@@ -63,10 +63,10 @@ class Stream:
         await self._route.close()
 
     def _bind(self) -> None:
-        channel, same_host = self._route.channel, self._route.address.startswith("unix:")
+        channel, share_host = self._route.channel, self._route.peers.share_files
         self._stub = link_pb2_grpc.LinkStub(channel)
-        self.files = RemoteFiles(channel, self._local_files, share_host=same_host)
-        self.staging = self._local_files  # Where to write large values bound for this node.
+        self.files = RemoteFiles(channel, self._local_files, share_host=share_host)
+        self.staging: FileStore | None = None  # Where to write large values bound for this node.
 
     def _has_moved(self) -> bool:
         if moved := self._route.follow():

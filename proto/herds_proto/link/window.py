@@ -18,7 +18,8 @@ PACKET_BYTES = 1 << 20  # gRPC is fastest with messages of about this size.
 _BATCH_BYTES_MAX = 4 << 20
 _CREDIT_BYTES = 8 << 20  # Sent or queued, but not yet applied.
 _RETAINED_BYTES_MAX = 128 << 20  # Not yet durable.
-_FILE_BYTES = 1 << 20  # What a file counts for: it holds a descriptor, not memory.
+_FILE_BYTES = 1 << 20  # What a file counts for at least, since it holds a descriptor.
+_FILE_DISCOUNT = 8  # So files of 1 GiB in all may wait to become durable, perhaps in memory.
 _UPLOADS_MAX = 256
 _UPLOAD_BYTES_MAX = 64 << 20
 
@@ -91,7 +92,9 @@ class Window:
             self.define(definitions[: len(definitions) // 2])
             self.define(definitions[len(definitions) // 2 :])
             return
-        defined_bytes = self._defined_bytes + len(operations) + _FILE_BYTES * len(files)
+        defined_bytes = self._defined_bytes + len(operations)
+        for file in files:
+            defined_bytes += max(_FILE_BYTES, file.nbytes // _FILE_DISCOUNT)
         batch = Batch(self.sequence + 1, operations, files, defined_bytes)
         # No call comes between these lines, so Ctrl-C cannot part them.
         self.sequence, self._defined_bytes = batch.sequence, defined_bytes

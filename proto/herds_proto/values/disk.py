@@ -8,9 +8,10 @@ import errno
 import mmap
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from herds_proto.errors import OutOfSpace
 MAP_BYTES_MIN = 1 << 20  # A process gets about 65,000 mappings; smaller files are just read.
 
 _BLOCK_BYTES = 2 << 20  # A huge page.
+_STREAMED_BYTES = 32 << 20  # So long a copy bypasses the cache, and takes half the time.
 _TWO_THREADS_BYTES_MIN = 16 << 20
 _MADV_POPULATE_WRITE = 23
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses a file that is larger than memory.
@@ -85,6 +87,7 @@ class Draft:
         self.path = path
         self.nbytes = nbytes
         self._written = 0
+        self._has_pages = os.fstat(fd).st_size > 0
         self._checksum = xxhash.xxh3_128()
         disk = os.fstatvfs(fd)
         if disk.f_blocks:  # A file in memory has no disk.
@@ -96,58 +99,73 @@ class Draft:
     def append(self, piece: bytes | memoryview) -> None:
         if self._written + len(piece) > self.nbytes:
             raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
-        # Aligned blocks get huge pages.
-        start, view = self._written, memoryview(piece)
-        blocks = deque(
-            (max(edge, start), view[max(edge - start, 0) : edge + _BLOCK_BYTES - start])
-            for edge in range(start - start % _BLOCK_BYTES, start + len(view), _BLOCK_BYTES)
-        )
+        view = memoryview(piece)
         with space_checked(self.nbytes):
             if len(view) < _TWO_THREADS_BYTES_MIN:
-                for offset, block in blocks:
+                for offset, block in self._blocks(view, _BLOCK_BYTES):
                     self._write(offset, block)
                     self._checksum.update(block)  # It is in cache, and so almost free.
             else:
-                self._write_on_two_threads(view, blocks)
+                self._write_on_two_threads(view)
         self._written += len(view)
+
+    def _blocks(self, view: memoryview, size: int) -> deque[_Block]:
+        """Cut at multiples of `size` in the file, since aligned blocks get huge pages."""
+        start = self._written
+        return deque(
+            (max(edge, start), view[max(edge - start, 0) : edge + size - start])
+            for edge in range(start - start % size, start + len(view), size)
+        )
 
     def _write(self, offset: int, block: memoryview) -> None:
         while block:
             count = os.pwrite(self.fd, block, offset)
             offset, block = offset + count, block[count:]
 
-    def _write_on_two_threads(self, whole: memoryview, blocks: deque[_Block]) -> None:
-        """We write from the front. A helper takes the checksum, and then copies from the back."""
-        self._write(*blocks.popleft())  # The one that may not start on a page.
+    def _write_on_two_threads(self, whole: memoryview) -> None:
+        """We work from the front. A helper takes the checksum, and then works from the back.
+
+        Writes to one file take turns, so the helper copies into a mapping. So do we if the file
+        has its pages already; new ones would first be zeroed, which a write spares us.
+        """
+        blocks = self._blocks(whole, _STREAMED_BYTES if self._has_pages else _BLOCK_BYTES)
         os.ftruncate(self.fd, self.nbytes)
+        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
+        _libc.madvise(pages.ctypes.data, self.nbytes, mmap.MADV_HUGEPAGE)
+        copy = partial(self._copy, pages)
+
+        def help_out() -> None:
+            self._checksum.update(whole)
+            _drain(blocks.pop, copy)
+
         with ThreadPoolExecutor(1, "herds-copy") as helper:
-            helped = helper.submit(self._help, whole, blocks)
+            helped = helper.submit(help_out)
             try:
-                with contextlib.suppress(IndexError):
-                    while True:
-                        self._write(*blocks.popleft())
+                _drain(blocks.popleft, copy if self._has_pages else self._write)
             finally:
                 blocks.clear()
             helped.result()
 
-    def _help(self, whole: memoryview, blocks: deque[_Block]) -> None:
-        self._checksum.update(whole)
-        # Writes to one file take turns, so this goes through a mapping.
-        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
-        with contextlib.suppress(IndexError):
-            while True:
-                offset, block = blocks.pop()
-                extent = pages.ctypes.data + offset, len(block)
-                # A full disk fails this call, where a page fault would be a SIGBUS.
-                if _libc.madvise(*extent, _MADV_POPULATE_WRITE):
-                    return self._write(offset, block)
-                pages[offset : offset + len(block)] = block
-                _libc.madvise(*extent, mmap.MADV_DONTNEED)  # Or it would count as our memory.
+    def _copy(self, pages: NDArray[np.uint8], offset: int, block: memoryview) -> None:
+        lead = offset % mmap.PAGESIZE
+        extent = pages.ctypes.data + offset - lead, len(block) + lead
+        # A full disk fails this call, where a page fault would be a SIGBUS.
+        if _libc.madvise(*extent, _MADV_POPULATE_WRITE):
+            return self._write(offset, block)
+        pages[offset : offset + len(block)] = block
+        _libc.madvise(*extent, mmap.MADV_DONTNEED)  # Or it would count as our memory.
+        return None
 
     def digest(self) -> str:
         if self._written != self.nbytes:
             raise ValueError(f"only {self._written} of {self.nbytes} bytes arrived")
         return self._checksum.hexdigest()
+
+
+def _drain(take: Callable[[], _Block], write: Callable[[int, memoryview], None]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            write(*take())
 
 
 def link(source: Path, target: Path) -> None:

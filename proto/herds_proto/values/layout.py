@@ -27,7 +27,7 @@ import json
 import math
 import pickle
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ def join(parts: list[Part]) -> bytes:
     return b"".join([part if isinstance(part, bytes) else part.tobytes() for part in parts])
 
 
-def stream(parts: list[Part]) -> Iterator[memoryview]:
+def stream(parts: Iterable[Part]) -> Iterator[memoryview]:
     """What `join` gives, piece by piece and without copying what is contiguous."""
     for part in parts:
         if isinstance(part, bytes):

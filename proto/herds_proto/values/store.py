@@ -7,6 +7,7 @@ while anybody can see it. A client's files have no name, so nothing outlives the
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import resource
@@ -15,7 +16,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -131,7 +132,7 @@ class FileStore:
     ) -> None:
         self.directory = directory and directory.absolute()
         self.packed_hook: PackedHook | None = None
-        self.token = f"{secrets.token_hex(16)}.token"  # Who sees this file sees our directory.
+        self.token = f"{_boot_id()}-{secrets.token_hex(16)}.token"  # See `is_own_token`.
         self.spares = Spares(home, spare_bytes) if (home := self.directory or near) else None
         self._near = near
         self._lock = threading.Lock()
@@ -311,6 +312,34 @@ class FileStore:
             with contextlib.suppress(OSError):  # The node may have lost that directory since.
                 return os.open(self._near, os.O_TMPFILE | os.O_RDWR, _FILE_MODE)
         return os.memfd_create("herds-value")
+
+
+class DeferredStore(FileStore):
+    """Stands in for a store that takes a wait to find. Only a large value is worth that wait."""
+
+    def __init__(self, find: Callable[[], FileStore]) -> None:
+        super().__init__(None)
+        self._find = find
+
+    def write(self, pieces: Iterable[Blob], nbytes: int) -> Large:
+        return self._find().write(pieces, nbytes)
+
+
+def is_own_token(path: Path) -> bool:
+    """Whether this user, on this host, made the store whose token should be at `path`.
+
+    Seeing it proves too little: another host may mount the same directory, and would not know
+    which of its files we have mapped.
+    """
+    try:
+        return path.name.startswith(_boot_id()) and path.stat().st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
+@functools.cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class _Descriptor:

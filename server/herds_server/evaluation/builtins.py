@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from herds_proto.blocks import (
     Block,
+    Pieces,
     Ragged,
     Scalars,
-    assemble,
-    consecutive_arrays,
+    common_row,
     from_plain,
     interleave,
     pieces_of,
     to_plain,
+    windows,
 )
 from herds_proto.keys import parse
 from herds_proto.ops import Transform
-from herds_proto.values import LARGE_BYTES_MIN, FileStore, Stored, freeze, layout, thaw
+from herds_proto.values import LARGE_BYTES_MIN, FileStore, Stored, arrays, freeze, layout, thaw
+from herds_proto.values.arrays import Array, DType
 from herds_server.evaluation.library import thawed
 
 _NUMBERS = (int, float, complex, np.generic)
 _OPEN_BLOCKS_MAX = 4
+_WINDOW_BYTES = 2 << 20
 
 
 class Cutter:
@@ -41,9 +46,10 @@ class Cutter:
         pieces = pieces_of(place.indices, view.inputs, values)
         if not place.is_span:
             return freeze(pieces[0][1][0], self._files)
-        if (arrays := consecutive_arrays(pieces)) and (stored := self._stacked(arrays)):
-            return stored
-        return freeze(to_plain(interleave(len(place.indices), pieces)), self._files)
+        count = len(place.indices)
+        if (row := _row_if_large(count, pieces)) is not None:
+            return _write_rows(row, (count, *row.shape[1:]), count, pieces, self._files)
+        return freeze(to_plain(interleave(count, pieces)), self._files)
 
     def forget(self) -> None:
         self._open.clear()
@@ -55,25 +61,68 @@ class Cutter:
             self._open[id(stored)] = stored, from_plain(thaw(stored))
         return self._open[id(stored)][1]
 
-    def _stacked(self, arrays: list[NDArray[Any]]) -> Stored:
-        """Large plain arrays, joined straight into a file: wide rows may not fit in memory."""
-        shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-        (header, *_), nbytes = layout.split(np.broadcast_to(arrays[0][:1], shape))
-        if nbytes < LARGE_BYTES_MIN:
-            return None
-        return self._files.write(layout.stream([header, *arrays]), nbytes)
-
 
 def _is_one_block(view: Transform) -> bool:
     return len(view.inputs) == 1 and parse(view.inputs[0]).is_span
 
 
 def concat(recipe: Transform, inputs: list[Stored], files: FileStore) -> Stored:
-    values: Any = thawed(inputs)
-    if recipe.args:
-        start, step, count = recipe.args
-        values = assemble(range(start, start + step * count, step), recipe.inputs, values)
-    return freeze(_joined(values), files)
+    if not recipe.args:
+        return _stacked(inputs, files) or freeze(_joined(thawed(inputs)), files)
+    start, step, count = recipe.args
+    pieces = pieces_of(range(start, start + step * count, step), recipe.inputs, thawed(inputs))
+    if (row := _row_if_large(count, pieces)) is not None:
+        shape = (count * row.shape[1], *row.shape[2:]) if row.ndim > 1 else (count,)
+        return _write_rows(row, shape, count, pieces, files)
+    return freeze(_joined(interleave(count, pieces)), files)
+
+
+# Large arrays are joined straight into their file, since the result may not fit in memory.
+
+
+def _row_if_large(count: int, pieces: Pieces) -> Array | None:
+    row = common_row(pieces)
+    return row if row is not None and count * row.nbytes >= _WINDOW_BYTES else None
+
+
+def _write_rows(
+    row: Array, shape: tuple[int, ...], count: int, pieces: Pieces, files: FileStore
+) -> Stored:
+    parts: Any = windows(count, pieces, max(_WINDOW_BYTES // row.nbytes, 1))
+    return _write_array(row.dtype, shape, parts, files)
+
+
+def _stacked(inputs: list[Stored], files: FileStore) -> Stored:
+    """The inputs end to end, if they are plain arrays and large together. One is thawed at once."""
+    if sum(getattr(stored, "nbytes", 0) for stored in inputs) < _WINDOW_BYTES:
+        return None
+    length, empties, filled = 0, {}, []
+    for stored in inputs:
+        array = thaw(stored)
+        if type(array) is not np.ndarray or not array.ndim or not arrays.describe(array.dtype):
+            return None
+        if len(array):
+            length += len(array)
+            empties[array.dtype, array.shape[1:]] = array[:0].copy()
+            filled.append(stored)
+    if not filled:
+        return None
+    model = np.concatenate(list(empties.values()))  # NumPy's own rules, and errors.
+    if (
+        not arrays.describe(model.dtype)
+        or length * model.itemsize * prod(model.shape[1:]) < LARGE_BYTES_MIN
+    ):
+        return None
+    blocks = (block for stored in filled for block in arrays.blocks(thaw(stored)))
+    parts = (block.astype(model.dtype, copy=False) for block in blocks)
+    return _write_array(model.dtype, (length, *model.shape[1:]), parts, files)
+
+
+def _write_array(
+    dtype: DType, shape: tuple[int, ...], parts: Iterable[Array], files: FileStore
+) -> Stored:
+    (header, _), nbytes = layout.split(np.broadcast_to(np.zeros((), dtype), shape))
+    return files.write(layout.stream(chain([header], parts)), nbytes)
 
 
 def _joined(values: Any) -> Any:
@@ -91,7 +140,7 @@ def _joined(values: Any) -> Any:
         return np.array(values)
     if all(issubclass(kind, (*_NUMBERS, np.ndarray)) for kind in kinds):
         # An empty array has no say in the type: by default it would turn integers into floats.
-        arrays = [np.atleast_1d(value) for value in values]
-        return np.concatenate([array for array in arrays if len(array)] or arrays)
+        parts = [np.atleast_1d(value) for value in values]
+        return np.concatenate([part for part in parts if len(part)] or parts)
     found = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(f"concat joins numbers and arrays, or else bytes, but the keys hold {found}")

@@ -1,0 +1,74 @@
+"""A dead value's file is written over only if nobody can still see it."""
+
+import os
+
+import numpy as np
+import pytest
+
+from herds_proto.values import FileStore, freeze, spares, thaw
+
+SMALL, STREAMED = 300_000, 5_000_000  # Elements: one thread writes the first, two the second.
+
+
+@pytest.fixture
+def node(tmp_path):
+    store = FileStore(tmp_path / "node", spare_bytes=1 << 30)
+    if not store.spares._is_safe:
+        pytest.skip("this file system does not tell when a file is mapped")
+    return store
+
+
+def leave_spare(node, count, look=lambda large: None):
+    """Store and delete a value. Gives what `look` made of it, and the spare's path."""
+    seen = look(freeze(np.arange(count), node))
+    node.collect(node.garbage())
+    return seen, next((node.directory / "spares").iterdir(), None)
+
+
+@pytest.mark.parametrize("by_client", [False, True])
+@pytest.mark.parametrize("change", [-70_001, 0, 70_001])
+@pytest.mark.parametrize("count", [SMALL, STREAMED])
+def test_the_next_value_takes_the_file(node, count, change, by_client):
+    _, spare = leave_spare(node, count)
+    pinned = os.open(spare, os.O_PATH)  # Keeps the inode's number from reuse, yet opens nothing.
+    array = -np.arange(count + change)
+    large = freeze(array, FileStore(None, near=node.directory) if by_client else node)
+    assert os.path.samestat(large.path.stat(), os.fstat(pinned))
+    assert large.verify()
+    assert np.array_equal(thaw(large), array)
+    os.close(pinned)
+
+
+def test_a_mapped_file_is_left_alone(node):
+    mapped, spare = leave_spare(node, SMALL, thaw)
+    assert not freeze(-np.arange(SMALL), node).path.samefile(spare)
+    assert np.array_equal(mapped, np.arange(SMALL))
+
+
+def test_a_file_that_another_node_shares_is_left_alone(node, tmp_path):
+    other = FileStore(tmp_path / "other")
+
+    def share(large):
+        other.adopt(shared := other.get(large.digest, large.nbytes), large.path)
+        return shared
+
+    shared, _ = leave_spare(node, SMALL, share)
+    freeze(-np.arange(SMALL), node)
+    assert shared.verify()
+
+
+def test_two_takers_get_two_files(node):
+    leave_spare(node, SMALL)
+    clients = [FileStore(None, near=node.directory) for _ in range(2)]
+    values = [freeze(np.full(SMALL, i), client) for i, client in enumerate(clients)]
+    assert all(large.verify() for large in values)
+
+
+def test_spares_go_after_a_while(node, monkeypatch):
+    monkeypatch.setattr(spares, "KEPT_SECONDS", 600)
+    leave_spare(node, SMALL)
+    node.spares.decay()
+    assert node.spares.any
+    monkeypatch.setattr(spares, "KEPT_SECONDS", 0)
+    node.spares.decay()
+    assert not node.spares.any
