@@ -21,6 +21,7 @@ from herds_proto.v1.link_pb2_grpc import add_LinkServicer_to_server
 from herds_proto.v1.store_pb2_grpc import add_StoreServicer_to_server
 from herds_proto.values import Codec, FileStore
 from herds_server.config import NodeConfig
+from herds_server.core.administration import ProcessRequest
 from herds_server.core.connection import Connection
 from herds_server.core.core import Core
 from herds_server.core.peer import Peer
@@ -232,9 +233,7 @@ class Node:
     def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None:
         self._programs.handle(connection, request)
 
-    def administer(
-        self, connection: Connection, request: ops.Identify | ops.Restart | ops.CancelRun
-    ) -> None:
+    def administer(self, connection: Connection, request: ProcessRequest) -> None:
         match request:
             case ops.Identify():
                 uptime_s = self._loop.time() - self._started_at

@@ -14,20 +14,18 @@ from typing import Any, Protocol
 import msgspec
 
 from herds_proto import ops
-from herds_proto.errors import Cancelled, Fault, HerdsError, NodeLost, OutOfSpace
-from herds_proto.keys import Address, by_owner, describe
-from herds_proto.reports import NodeStatus
+from herds_proto.errors import Fault, HerdsError, NodeLost, OutOfSpace
+from herds_proto.keys import Address, by_owner
 from herds_proto.values import Codec, Large
 from herds_server.core import removal
+from herds_server.core.administration import Administration, Process
 from herds_server.core.connection import Connection
 from herds_server.core.demands import FetchDemand, PullDemand, SettleDemand
 from herds_server.core.gate import Gate, Journal
 from herds_server.core.graph import Demand, Graph
-from herds_server.core.inspection import Inspection
 from herds_server.core.peer import Peer, Transport
 from herds_server.core.plan import Plan, Tally
 from herds_server.core.records import Gone, Mark, Record
-from herds_server.core.rows import Rows
 from herds_server.core.scheduler import Scheduler
 from herds_server.core.senders import Sender, Senders
 from herds_server.core.shard import RECORD_BYTES, Shard
@@ -38,21 +36,14 @@ from herds_server.core.trials import Trials
 _COMPACTION_BYTES_MIN = 1 << 20
 
 
-class Host(Protocol):
+class Host(Process, Protocol):
     """What the core asks of its driver."""
 
     def connect(self, peer: Peer) -> Transport: ...
 
     def execute(self, plan: Plan) -> None: ...
 
-    def interrupt(self, plan: Plan) -> None:
-        """Stop the plan's running kernel, which then leaves no outcome."""
-
     def program(self, connection: Connection, request: ops.Run | ops.Abort | ops.Mail) -> None: ...
-
-    def administer(
-        self, connection: Connection, request: ops.Identify | ops.Restart | ops.CancelRun
-    ) -> None: ...
 
 
 class FileMissing(Exception):
@@ -85,8 +76,9 @@ class Core:
             self.shard, self._graph, self.gate, self._peer, self._define, self._scheduler.publish
         )
         self._senders = Senders(self.gate)
-        self._inspection = Inspection(self.shard, self._graph)
-        self._rows = Rows(self.shard, self._graph, self._scheduler.running)
+        self._administration = Administration(
+            self.shard, self._graph, self._scheduler, self.tally, journal, host
+        )
         self._peers: dict[int, Peer] = {}
         self._connections: dict[bytes, Connection] = {}
         self._pushes = Demand()
@@ -150,7 +142,7 @@ class Core:
         connection.wake()
         connection.sender.wake = None
         connection.lent.clear()
-        self._rows.forget(connection)
+        self._administration.forget(connection)
         del self._connections[connection.sender.id]
         for call in list(connection.calls):
             connection.withdraw(call)
@@ -256,7 +248,7 @@ class Core:
 
     def _apply(self, definition: ops.Definition, sender: Sender | None) -> None:
         match definition:
-            case ops.Evaluate() if self._inspection.contains(definition.address):
+            case ops.Evaluate() if self.shard.contains(definition.address):
                 self._graph.want(self._pushes, [definition.address])
             case ops.Name() if definition.code in self.shard.codes:
                 self.shard.name(definition)
@@ -311,7 +303,7 @@ class Core:
     # Requests
 
     def _serve(self, connection: Connection, request: ops.Request) -> None:
-        shard, graph, inspection = self.shard, self._graph, self._inspection
+        shard, graph = self.shard, self._graph
         match request:
             case ops.Mail() | ops.Run() | ops.Abort():
                 self._host.program(connection, request)
@@ -341,39 +333,12 @@ class Core:
                 self._take_turn(connection, request.id)
             case ops.Refresh():
                 self._refresh(connection, request)
-            case ops.Survey():
-                connection.answer(request.id, inspection.survey(connection, request))
-            case ops.Contains():
-                connection.answer(request.id, list(map(inspection.contains, request.addresses)))
-            case ops.ListKeys():
-                connection.answer(
-                    request.id, inspection.list_keys(request.namespace, request.after)
-                )
-            case ops.Inspect():
-                connection.answer(request.id, list(map(inspection.inspect, request.addresses)))
             case ops.Derived():
                 connection.answer(request.id, removal.derived(shard, request.selection))
             case ops.Affected():
                 connection.answer(request.id, removal.affected(shard, request.selection))
-            case ops.Status():
-                connection.answer(request.id, [self._status()])
-            case ops.Describe():
-                self._rows.describe(connection, request)
-            case ops.Scan():
-                self._rows.scan(connection, request)
-            case ops.ListCode():
-                connection.answer(request.id, self._rows.codes())
-            case ops.Cancel():
-                connection.answer(request.id, [self._cancel(request.addresses)])
-            case ops.Identify() | ops.Restart() | ops.CancelRun():
-                self._host.administer(connection, request)
-
-    def _cancel(self, addresses: list[Address] | None) -> int:
-        if unfinished := self._inspection.unfinished(addresses):
-            message = f"the work on {describe(unfinished[0])} was cancelled. Ask again to resume."
-            if plan := self._scheduler.cancel(unfinished, Fault.of(Cancelled(message))):
-                self._host.interrupt(plan)
-        return len(unfinished)
+            case _:
+                self._administration.serve(connection, request)
 
     def _sync(self, connection: Connection, call: int) -> None:
         def durable() -> None:
@@ -417,19 +382,6 @@ class Core:
         self._turns.append((connection, call))
         if len(self._turns) == 1:
             grant()
-
-    def _status(self) -> NodeStatus:
-        return NodeStatus(
-            rank=self.shard.rank,
-            epoch=self._journal.epoch,
-            keys=self.shard.key_count,
-            second_copy=self._journal.copy_state,
-            journal_bytes=self._journal.journal_bytes,
-            kernels_run=self._scheduler.kernels_run,
-            retries=self.tally.retries,
-            rejections=self.tally.rejections,
-            mismatches=dict(self.tally.mismatches),
-        )
 
     def _peer(self, pe: int) -> Peer:
         if pe not in self._peers:

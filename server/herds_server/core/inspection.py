@@ -23,9 +23,6 @@ class Inspection:
         self._listing: tuple[Field | None, list[Address]] | None = None
         self._surveyed_progress = 0
 
-    def contains(self, address: Address) -> bool:
-        return self._shard.defines(address) or self._shard.view(address) is not None
-
     def list_keys(self, namespace: Field | None, after: Address) -> list[Address]:
         # The sorted list is only a cache, so a listing goes on after a restart.
         if not after or self._listing is None or self._listing[0] != namespace:

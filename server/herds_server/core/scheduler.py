@@ -100,7 +100,7 @@ class Scheduler:
         return recipe.out if self._graph.queued.get(recipe.out) is recipe else None
 
     def cancel(self, addresses: list[Address], fault: Fault) -> Plan | None:
-        """Fail all that waits for these unfinished keys. Returns a plan to interrupt."""
+        """Fail all that waits for these unfinished keys. Returns a plan that now runs in vain."""
         graph, doomed = self._graph, dict.fromkeys(addresses)
         for recipe in graph.queued.values():  # A queued key has no edges, and follows its inputs.
             if not doomed.keys().isdisjoint(recipe.inputs):
@@ -112,7 +112,7 @@ class Scheduler:
         graph.forget(list(doomed))
         for address in doomed:
             graph.undefined.pop(address, None)
-        return plan if running in doomed else None
+        return plan if running and running not in graph.needed([*graph.queued.values()]) else None
 
     def obstacle(self) -> Plan | None:
         """The running plan, if nobody needs the kernel in hand while others wait for it to end."""

@@ -64,6 +64,10 @@ class Shard:
             address in self.values and address not in self.transient and self.owns(address)
         )
 
+    def contains(self, address: Address) -> bool:
+        """Whether it is defined, by itself or as part of blocks."""
+        return self.defines(address) or self.view(address) is not None
+
     def view(self, address: Address) -> Transform | None:
         """The recipe that cuts a key or span out of what holds it, if all of it is defined."""
         place = parse(address)
