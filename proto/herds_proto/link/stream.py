@@ -21,6 +21,8 @@ from herds_proto.values import FileStore, Large
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+RECOVERING = "it is still recovering its journal"  # A node's reason for turning a stream away.
+
 _RETRY_S_MIN = 0.01
 _RETRY_S_MAX = 0.25
 _RECONNECT_S = 1.0  # Enough for gRPC's backoff and ours to find a node that has just come back.
@@ -96,16 +98,16 @@ class Stream:
     async def _consider_lost(self, error: Exception) -> None:
         reason = "it does not answer"
         if isinstance(error, grpc.aio.AioRpcError):
-            reason = error.details() or reason
+            reason = (error.details() or reason).rpartition(": ")[2]  # After gRPC's preambles.
             if refusal := await diagnose_refusal(self._route.peers, self._rank, error):
                 self._caller.lost(Fault.of(refusal))
                 return
         if time.monotonic() - self._down_since >= self._timeout:
-            message = (
-                f"PE {self._rank} at {self._route.address} has been away for over "
-                f"{self._timeout:g} s ({reason}). Start its node again; it will resume "
-                "from its journal."
-            )
+            waited = self._timeout >= _RETRY_S_MIN
+            absence = f"has been away for over {self._timeout:g} s" if waited else "is away"
+            message = f"PE {self._rank} at {self._route.address} {absence} ({reason})"
+            if waited and reason != RECOVERING:
+                message += ". Start its node again; it will resume from its journal."
             self._caller.lost(Fault.of(NodeLost(message)))
             self._overdue = True
 

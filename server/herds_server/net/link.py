@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from herds.session.line import Line
 from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
-from herds_proto.link.stream import PYTHON
+from herds_proto.link.stream import PYTHON, RECOVERING
 from herds_proto.link.window import PROTOCOL
 from herds_proto.v1 import link_pb2, link_pb2_grpc
 from herds_server.core.connection import Connection
@@ -61,7 +61,7 @@ class LinkService(link_pb2_grpc.LinkServicer):
         try:
             core = await asyncio.wait_for(asyncio.shield(self._core), _RECOVERY_PATIENCE_S)
         except TimeoutError:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still recovering its journal")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, RECOVERING)
         work = asyncio.Event()
         connection = core.open(sender, work.set)
         reader = asyncio.create_task(self._read(core, connection, context))
