@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,11 +52,14 @@ def test_small_requests_pass_a_large_transfer(apart, ns, monkeypatch, direction)
 
     if direction == "up":
         monkeypatch.setattr(files, "read_chunks", lambda large: paused(read_chunks(large)))
+        array = np.arange(4 * MIB)
+        define = partial(apart.put, (ns, 0, 0), array)
     else:
         monkeypatch.setattr(files, "write_chunks", lambda to, c: write_chunks(to, paused(c)))
-    array = np.random.default_rng(len(direction)).random(4 * MIB)
+        array = np.ones(4 * MIB)
+        define = partial(apart.transform, (ns, 0, 0), np.ones, args=array.shape)
     with ThreadPoolExecutor(1) as thread:
-        moving = thread.submit(lambda: apart.fetch(apart.put((ns, 0, 0), array)))
+        moving = thread.submit(lambda: apart.fetch(define()))
         try:
             assert halfway.wait(60)
             small = apart.transform((ns, 1, 1), abs, [apart.put((ns, 1, 0), -7)])
