@@ -9,8 +9,9 @@ import math
 import os
 import sys
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -25,6 +26,9 @@ from herds_proto.errors import ConfigError, HerdsError
 from herds_proto.peers import Peers
 from herds_proto.reports import NodeStatus
 from herds_proto.values import FileStore, thaw
+
+if TYPE_CHECKING:
+    from herds.tasks.executor import Executor
 
 _GOODBYE_S = 0.5
 _FLUSH_ON_ERROR_S = 2.0
@@ -70,6 +74,33 @@ class Cluster(Context):
         self._weigh((*handle.captures, *frozen_args))
         results = runs.run(self._session, upload, handle.captures, frozen_args, timeout)
         return [thaw(result) for result in results]
+
+    def executor(
+        self,
+        *,
+        device: str = "cpu",
+        replicas: int = 1,
+        spread: bool = False,
+        validate: Function | None = None,
+        retries: int | None = None,
+    ) -> Executor:
+        """A `concurrent.futures.Executor` whose every task has these options of `transform`."""
+        from herds.tasks.executor import Executor
+
+        options = self._options(device, replicas, spread, retries)
+        is_plain = options == ops.Options(retries=-1) and validate is None
+        return Executor(self, None if is_plain else options, validate)
+
+    def get(self, graph: Any, keys: Any, *, timeout: float | None = None, **_: Any) -> Any:
+        """A scheduler for Dask, as in `dask.compute(x, scheduler=cluster.get)`.
+
+        Like Dask's own, it ignores the options of other schedulers.
+        """
+        if not isinstance(graph, Mapping) and not hasattr(graph, "__dask_graph__"):
+            raise TypeError(f"get runs a Dask graph, not {graph!r:.80}; to read a key, use fetch")
+        from herds.dask_graphs import scheduler
+
+        return scheduler.get(self, graph, keys, timeout)
 
     def status(self, *, timeout: float | None = None) -> list[NodeStatus]:
         """Each node's state and counters, by rank."""

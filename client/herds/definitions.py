@@ -314,6 +314,13 @@ class Definitions(ABC):
                     return
         code_id, captures = self._prepared(fn, code, captures, pe)
         args = self._freeze_all(args, pe)
+        options = self._completed(options, validate, pe)
+        self._emit_recipe(pe, Transform(out, code_id, inputs, args, captures, options))
+
+    def _completed(
+        self, options: Options | None, validate: Function | None, pe: int
+    ) -> Options | None:
+        """The options as a recipe on `pe` holds them: with the check, and the default retries."""
         if validate is not None:
             assert options is not None
             check, its_captures = self._prepared(validate, *_captured(validate), pe)
@@ -324,7 +331,7 @@ class Definitions(ABC):
         elif options is not None and options.retries < 0:
             retries = _DEFAULT_RETRIES if options.replicas > 1 else 0
             options = msgspec.structs.replace(options, retries=retries)
-        self._emit_recipe(pe, Transform(out, code_id, inputs, args, captures, options))
+        return options
 
     def _transform_many(
         self,

@@ -42,6 +42,7 @@ class Options(Op):
     retries: int = 0
     validate: int | str | None = None
     validate_captures: tuple[Any, ...] = ()
+    keywords: tuple[str, ...] = ()  # The names under which the last `args` are passed.
 
 
 class Selection(Op):
@@ -113,9 +114,22 @@ class Goodbye(Op, tag=9):
     """The sender is done, and all that it sent is durable."""
 
 
+class Lease(Op, tag=70):
+    """The namespace is the sender's alone. It goes when the sender leaves, or stays away."""
+
+    namespace: str
+
+
+class Release(Op, tag=71):
+    """Delete leased keys in one step: their sender knows that nothing needs them any more."""
+
+    selection: Selection
+
+
 Definition: TypeAlias = (
     Put | Transform | Upload | ForgetUploads | Name | Evaluate | Keep | Remove | Goodbye
-)
+    | Lease | Release
+)  # fmt: skip
 
 
 # Requests
@@ -266,6 +280,19 @@ class Restart(Call, tag=56):
     epoch: int
 
 
+class Collect(Call, tag=72):
+    """Evaluates keys, and reports each as it ends, in `Collected` and `Unsettled` replies."""
+
+    addresses: list[Address]
+    sizes: bool  # Whether to report each value's size in its place.
+
+
+class Recall(Call, tag=73):
+    """Takes the keys whose kernels have yet to start out of their `Collect`, and names them."""
+
+    addresses: list[Address]
+
+
 class Abort(Op, tag=40):
     """Stops a rank, whose `Run` then fails."""
 
@@ -312,6 +339,7 @@ Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
     | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart
+    | Collect | Recall
 )  # fmt: skip
 
 
@@ -338,11 +366,17 @@ class Spawned(Op, tag=62):
 
 
 class Unsettled(Op, tag=63):
-    """These keys of a `Settle` cannot be evaluated; the rest go on."""
+    """These keys of a `Settle` or a `Collect` cannot be evaluated; the rest go on."""
 
     id: int
     addresses: list[Address]
     fault: Fault
+
+
+class Collected(Op, tag=74):
+    id: int
+    addresses: list[Address]
+    values: list[Any]
 
 
 class Refused(Op, tag=64):
@@ -368,4 +402,6 @@ class Deleted(Op, tag=67):
     selection: Selection
 
 
-Reply: TypeAlias = Answer | Failure | Spawned | Unsettled | Refused | Pulled | PullFailed | Deleted
+Reply: TypeAlias = (
+    Answer | Failure | Spawned | Unsettled | Collected | Refused | Pulled | PullFailed | Deleted
+)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from herds.session.calls import Calls
 from herds_proto import ops
-from herds_proto.errors import CycleError, HerdsError, Timeout
+from herds_proto.errors import CycleError, HerdsError, NodeLost, Timeout
 from herds_proto.keys import Address, describe, missing, owner, parse
 
 _FIRST_SURVEY_S = 0.01
@@ -45,6 +45,16 @@ def finish_or_stall(calls: Calls, *, wait: bool = False) -> Stall | None:
         # A big graph is dear to survey, so the surveys get at most a tenth of the time.
         interval = max(min(2 * interval, _SURVEY_INTERVAL_S_MAX), 10 * (now() - surveyed))
     return None
+
+
+def find_stall(calls: Calls, timeout: float) -> Stall | None:
+    """Look once, and not for long. Only two equal findings in a row prove a stall."""
+    probe = Calls(calls.session, timeout)
+    probe.open = calls.open
+    try:
+        return _Walk(probe, thorough=True).run(wait=False)
+    except (Timeout, NodeLost):
+        return None
 
 
 class _Walk:

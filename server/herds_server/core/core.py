@@ -20,7 +20,7 @@ from herds_proto.values import Codec, Large
 from herds_server.core import removal
 from herds_server.core.administration import Administration, Process
 from herds_server.core.connection import Connection
-from herds_server.core.demands import FetchDemand, PullDemand, SettleDemand
+from herds_server.core.demands import CollectDemand, FetchDemand, PullDemand, SettleDemand
 from herds_server.core.gate import Gate, Journal
 from herds_server.core.graph import Demand, Graph
 from herds_server.core.peer import Peer, Transport
@@ -34,6 +34,8 @@ from herds_server.core.spawns import Spawns
 from herds_server.core.trials import Trials
 
 _COMPACTION_BYTES_MIN = 1 << 20
+_TICKS_PER_S = 2
+_LEASE_SLACK_S = 2  # An idle caller renews its leases every second.
 
 
 class Host(Process, Protocol):
@@ -186,6 +188,9 @@ class Core:
         journal, rank = self._journal, self.shard.rank
         for peer in self._peers.values():
             peer.tick()
+        patience_s = self._node_timeout + _LEASE_SLACK_S
+        for sender in self._senders.overdue_tenants(patience_s * _TICKS_PER_S):
+            self._release(sender, ops.Selection([], [*sender.leases]))
         # A kernel gets one tick of grace, in case its caller only timed out and comes back.
         obstacle, previous = self._scheduler.obstacle(), self._obstacle
         self._obstacle = obstacle
@@ -256,7 +261,11 @@ class Core:
                 for address in definition.addresses:
                     self.shard.keep(address)
             case ops.Remove():
-                self._remove(definition)
+                self._removed(definition.selection, removal.remove(self.shard, definition))
+            case ops.Lease() if sender and definition.namespace not in sender.leases:
+                sender.leases += (definition.namespace,)
+            case ops.Release() if sender:
+                self._release(sender, definition.selection)
             case ops.Upload() if sender:
                 self.shard.upload(definition)
                 sender.uploads[1].append(definition.code)
@@ -264,15 +273,20 @@ class Core:
             case ops.ForgetUploads() if sender:
                 sender.uploads, sender.uploads_changed = (sender.uploads[1], []), True
             case ops.Goodbye() if sender:
+                if sender.leases:
+                    self._release(sender, ops.Selection([], [*sender.leases]))
                 self._senders.forget(sender)
 
-    def _remove(self, remove: ops.Remove) -> None:
-        gone = removal.remove(self.shard, remove)
+    def _release(self, sender: Sender, selection: ops.Selection) -> None:
+        sender.leases = tuple(name for name in sender.leases if name not in selection.namespaces)
+        self._removed(selection, removal.release(self.shard, selection))
+
+    def _removed(self, selection: ops.Selection, gone: list[Address]) -> None:
         self._graph.release(self._pushes, gone)
         self._graph.forget(gone)
         for connection in self._connections.values():
             if connection.pulls:
-                connection.reply(ops.Deleted(remove.selection), sum(map(len, gone)))
+                connection.reply(ops.Deleted(selection), sum(map(len, gone)))
             for demand in list(connection.demands.values()):
                 if isinstance(demand, SettleDemand):
                     demand.drop_undefined()
@@ -318,6 +332,10 @@ class Core:
                 self._sync(connection, request.id)
             case ops.Settle():
                 SettleDemand(shard, graph, connection, request.id).start(request)
+            case ops.Collect():
+                CollectDemand(shard, graph, connection, request.id).collect(request)
+            case ops.Recall():
+                self._recall(connection, request)
             case ops.Withdraw():
                 connection.withdraw(request.id)
             case ops.Unpull() if connection.pulls:
@@ -339,6 +357,13 @@ class Core:
                 connection.answer(request.id, removal.affected(shard, request.selection))
             case _:
                 self._administration.serve(connection, request)
+
+    def _recall(self, connection: Connection, recall: ops.Recall) -> None:
+        waiting = self._scheduler.hold_back(recall.addresses)
+        connection.answer(recall.id, waiting)
+        for demand in list(connection.demands.values()):
+            if isinstance(demand, CollectDemand):
+                demand.give_back(waiting)
 
     def _sync(self, connection: Connection, call: int) -> None:
         def durable() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from herds_proto import ops
 from herds_proto.errors import Fault
@@ -10,6 +11,7 @@ from herds_proto.keys import Address, missing
 from herds_proto.values import Large, Stored
 from herds_server.core.connection import Connection
 from herds_server.core.graph import Demand, Graph
+from herds_server.core.inspection import nbytes as size_of
 from herds_server.core.paging import pages
 from herds_server.core.shard import Shard
 
@@ -73,6 +75,35 @@ class SettleDemand(_CallDemand):
         for page, nbytes in pages(addresses):
             self._connection.reply(ops.Unsettled(self._call, addresses[page], fault), nbytes)
         self.ready([])
+
+
+class CollectDemand(SettleDemand):
+    """Reports values, or their sizes, and failures as they come."""
+
+    def collect(self, collect: ops.Collect) -> None:
+        self._sizes = collect.sizes
+        self._graph.want(self, collect.addresses)
+        self.drop_undefined()
+
+    def drop_undefined(self) -> None:
+        if gone := sorted(self._graph.undefined.keys() & self.pending):
+            self._graph.release(self, gone)
+            self.failed(gone, Fault.of(missing(gone[0])))
+
+    def give_back(self, addresses: list[Address]) -> None:
+        self._graph.release(self, addresses)
+        self.ready([])
+
+    def ready(self, addresses: list[Address]) -> None:
+        values: list[Any]
+        if self._sizes:
+            values = [size_of(self._shard.values[address]) for address in addresses]
+        else:
+            values = _hand_out(self._shard, addresses)
+        for page, nbytes in pages(values) if values else ():
+            reply = ops.Collected(self._call, addresses[page], values[page])
+            self._connection.reply(reply, nbytes + sum(map(len, reply.addresses)))
+        super().ready([])
 
 
 class PullDemand(Demand):

@@ -63,6 +63,7 @@ class Mark(Op, tag=86):
     sequence: int
     refusals: list[Refused]
     uploads: tuple[list[int], list[int]] | None  # Unchanged if `None`.
+    leases: tuple[str, ...] = ()
 
 
 class Gone(Op, tag=87):

@@ -55,6 +55,14 @@ def affected(shard: Shard, selection: Selection) -> list[Survivor]:
     return survivors
 
 
+def release(shard: Shard, selection: Selection) -> list[Address]:
+    """Delete leased keys, which are never blocks, with no regard for their dependents."""
+    doomed = list(filter(shard.defines, selection.addresses))
+    doomed += shard.catalog.select(Selection([], selection.namespaces), hidden=True)
+    shard.erase(doomed, tuple(selection.namespaces))
+    return doomed
+
+
 def remove(shard: Shard, removal: Remove) -> list[Address]:
     """Delete the selection, and return the addresses that lost their definitions or values."""
     survivors = affected(shard, removal.selection)
@@ -67,7 +75,8 @@ def remove(shard: Shard, removal: Remove) -> list[Address]:
     doomed = shard.catalog.select(removal.selection, hidden=True)
     shard.erase(doomed, tuple(removal.selection.namespaces))
     selected = Selected(Selection(doomed, []))
-    views = [address for address in shard.transient if selected.touches(address)]
+    # Not the ballots: they may be for another PE's key, and go by themselves once unneeded.
+    views = [a for a in shard.transient if selected.touches(a) and not parse(a).tag]
     for address in views:
         shard.transient.remove(address)
         shard.values.pop(address, None)

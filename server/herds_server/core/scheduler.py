@@ -8,7 +8,7 @@ from typing import Any
 
 from herds_proto.errors import Fault
 from herds_proto.keys import Address
-from herds_proto.ops import Transform
+from herds_proto.ops import Builtin, Transform
 from herds_proto.values import Stored
 from herds_server.core.graph import Graph
 from herds_server.core.plan import Bounce, Failure, Irregular, Plan, Retry, Spawn
@@ -113,6 +113,22 @@ class Scheduler:
         for address in doomed:
             graph.undefined.pop(address, None)
         return plan if running and running not in graph.needed([*graph.queued.values()]) else None
+
+    def hold_back(self, addresses: list[Address]) -> list[Address]:
+        """Pause after the kernel in hand, and name the keys that are still waiting for a turn."""
+        queued, recipes = self._graph.queued, self._shard.recipes
+        started: set[Address] = set()
+        if plan := self._running.get(False):
+            plan.cancelled = True  # First, so that no later kernel starts.
+            started = {r.out for r in plan.recipes[plan.collected : len(plan.outcomes) + 1]}
+        waiting: dict[Address, None] = {}
+        for address in addresses:
+            recipe = queued.get(address)
+            if recipe is None or recipe is not recipes.get(address) or address in started:
+                continue
+            if recipe.code != Builtin.PICK or recipe.inputs[0] in waiting:
+                waiting[address] = None
+        return list(waiting)
 
     def obstacle(self) -> Plan | None:
         """The running plan, if nobody needs the kernel in hand while others wait for it to end."""

@@ -25,6 +25,8 @@ class Sender:
     refusals: list[Refused] = field(default_factory=list)
     uploads: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # Old, new.
     uploads_changed: bool = False
+    leases: tuple[str, ...] = ()
+    absent_ticks: int = 0
     wake: Callable[[], None] | None = None  # Of its open stream.
 
 
@@ -37,7 +39,7 @@ class Senders:
         # Moving it to the end keeps the table ordered by last visit.
         sender = self._senders[sender_id] = self._senders.pop(sender_id, Sender(sender_id))
         if len(self._senders) > _ABSENT_MAX:
-            absent = next((s for s in self._senders.values() if not s.wake), sender)
+            absent = next((s for s in self._senders.values() if not (s.wake or s.leases)), sender)
             if absent is not sender:
                 self.forget(absent)
         return sender
@@ -51,7 +53,7 @@ class Senders:
         if self._senders.get(sender.id) is sender:
             uploads = _copy(sender.uploads) if sender.uploads_changed else None
             sender.uploads_changed = False
-            self._gate.records.append(Mark(sender.id, sequence, sender.refusals.copy(), uploads))
+            self._gate.records.append(_mark(sender, uploads))
             if uploads or sender.refusals:
                 nbytes += weight((uploads, sender.refusals))
         self._acknowledge(sender)
@@ -61,15 +63,18 @@ class Senders:
         if self._senders.pop(sender.id, None) and sender.applied:
             self._gate.records.append(Gone(sender.id))
 
+    def overdue_tenants(self, patience_ticks: float) -> list[Sender]:
+        """At each tick: those who hold a lease, and have had no stream for too long."""
+        tenants = [sender for sender in self._senders.values() if sender.leases]
+        for sender in tenants:
+            sender.absent_ticks = 0 if sender.wake else sender.absent_ticks + 1
+        return [sender for sender in tenants if sender.absent_ticks > patience_ticks]
+
     def pinned_codes(self) -> set[int]:
         return {code for s in self._senders.values() for codes in s.uploads for code in codes}
 
     def snapshot(self) -> list[Record]:
-        return [
-            Mark(sender.id, sender.applied, sender.refusals.copy(), _copy(sender.uploads))
-            for sender in self._senders.values()
-            if sender.applied
-        ]
+        return [_mark(s, _copy(s.uploads)) for s in self._senders.values() if s.applied]
 
     def replay(self, record: Mark | Gone) -> None:
         if isinstance(record, Gone):
@@ -77,7 +82,7 @@ class Senders:
             return
         sender = self._senders.setdefault(record.sender, Sender(record.sender))
         sender.applied, sender.refusals = record.sequence, record.refusals
-        sender.uploads = record.uploads or sender.uploads
+        sender.uploads, sender.leases = record.uploads or sender.uploads, record.leases
 
     def resume(self) -> None:
         for sender in self._senders.values():
@@ -98,6 +103,10 @@ class Senders:
 
         self._gate.once_committed.append(committed)
         self._gate.once_durable.append(durable)
+
+
+def _mark(sender: Sender, uploads: tuple[list[int], list[int]] | None) -> Mark:
+    return Mark(sender.id, sender.applied, sender.refusals.copy(), uploads, sender.leases)
 
 
 def _copy(uploads: tuple[list[int], list[int]]) -> tuple[list[int], list[int]]:

@@ -51,7 +51,10 @@ class Kernels:
         function = self._library.function(recipe.code, recipe.captures)
         if options.mapping == "vectorized":
             return self._vectorized(recipe, function, inputs)
-        value = function(*thawed(inputs), *thawed(recipe.args))
+        args = thawed(recipe.args)
+        positional = len(args) - len(options.keywords)
+        named = dict(zip(options.keywords, args[positional:], strict=True))
+        value = function(*thawed(inputs), *args[:positional], **named)
         return self._several(value, options.outputs) if options.outputs else self.result(value)
 
     def validate(self, recipe: Transform, result: Result) -> bool:
