@@ -28,9 +28,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
-from herds_cli import node as node_command
-
-_OWNER_CHECK_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
 _SHORT_LIFE_SECONDS = 2.0
 _SHORT_LIVES_FORGIVEN = 3
 _BACKOFF_SECONDS_STEP = 0.25
@@ -51,6 +49,10 @@ class Node:
         self._short_lives = 0
         self.pid: int | None = None
         self.start_at = 0.0  # Infinite while it runs, and once it has been given up on.
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.pid is None and self.start_at == float("inf")
 
     def tend(self) -> None:
         """Notice a death, and start the node if that is due."""
@@ -120,7 +122,7 @@ def _spawn(run: Callable[[], object]) -> int:
         os._exit(status)
 
 
-def _signal_pipe() -> int:
+def signal_pipe() -> int:
     """A descriptor that yields one byte, the signal's number, for each signal of interest."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -130,18 +132,21 @@ def _signal_pipe() -> int:
     return reader
 
 
-def _supervise(nodes: list[Node], owner: int, signals: int) -> None:
-    # The owner's forked children may hold standard input open, hence the look at the parent too.
-    while os.getppid() == owner:
+def supervise(
+    nodes: list[Node], signals: int, *, while_true: Callable[[], bool], lifeline: int | None = None
+) -> None:
+    """Tend the nodes until a signal says to stop, or the descriptor `lifeline` closes."""
+    watched = [signals] if lifeline is None else [signals, lifeline]
+    while while_true():
         for node in nodes:
             node.tend()
-        pause = min(_OWNER_CHECK_SECONDS, *(node.start_at - time.monotonic() for node in nodes))
-        ready, _, _ = select.select([0, signals], [], [], max(0, pause))
-        if 0 in ready or (ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}):
+        pause = min(_CHECK_SECONDS, *(node.start_at - time.monotonic() for node in nodes))
+        ready, _, _ = select.select(watched, [], [], max(0, pause))
+        if lifeline in ready or (ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}):
             return
 
 
-def _stop(nodes: list[Node], grace_seconds: float, signals: int) -> None:
+def stop(nodes: list[Node], grace_seconds: float, signals: int) -> None:
     deadline = time.monotonic() + grace_seconds
     for node in nodes:
         node.send(signal.SIGTERM)
@@ -157,8 +162,7 @@ def _stop(nodes: list[Node], grace_seconds: float, signals: int) -> None:
         node.reap(block=True)
 
 
-def _preload(npes: int) -> None:
-    node_command.cap_threads(npes)
+def _preload() -> None:
     gc.disable()  # All of this lives for good, and a collection would unshare its pages.
     import herds_server.node  # noqa: F401
 
@@ -167,17 +171,21 @@ def _preload(npes: int) -> None:
 
 
 def main() -> None:
+    from herds_cli import node as node_command  # `background` shares the above, and stays small.
+
     owner, npes, grace_seconds, run_dir, socket_dir, *options = sys.argv[1:]
-    signals = _signal_pipe()
+    signals = signal_pipe()
     nodes = [
         Node(rank, lambda own: node_command.main([*options, *own], "herds-node"), run_dir)
         for rank in range(int(npes))
     ]
     try:
-        _preload(int(npes))
-        _supervise(nodes, int(owner), signals)
+        node_command.cap_threads(int(npes))
+        _preload()
+        # The owner's forked children may hold standard input open, hence the look at the parent.
+        supervise(nodes, signals, while_true=lambda: os.getppid() == int(owner), lifeline=0)
     finally:
-        _stop(nodes, float(grace_seconds), signals)
+        stop(nodes, float(grace_seconds), signals)
         shutil.rmtree(socket_dir, ignore_errors=True)
         shutil.rmtree(run_dir, ignore_errors=True)
 

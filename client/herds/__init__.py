@@ -27,7 +27,7 @@ from herds_proto.errors import (
 from herds_proto.keys import Key, KeyRange, Ref
 
 if TYPE_CHECKING:
-    from herds import apps, sparse
+    from herds import apps, inspection, sparse
     from herds.calls import Context
     from herds.cluster import Cluster, connect
     from herds.kernel import context
@@ -41,7 +41,7 @@ _LAZY = {
     "connect": "herds.cluster",
     "context": "herds.kernel",
 }
-_LIBRARIES = {"apps", "sparse"}
+_LIBRARIES = {"apps", "inspection", "sparse"}
 
 __all__ = [
     "AuthError",
@@ -69,6 +69,7 @@ __all__ = [
     "apps",
     "connect",
     "context",
+    "inspection",
     "local",
     "sparse",
 ]

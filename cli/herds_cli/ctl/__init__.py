@@ -20,6 +20,12 @@ from herds_proto.errors import HerdsError
 # Each command, and the module here that has a function of its name.
 COMMANDS = {
     "app": "app",
+    "down": "lifecycle",
+    "health": "nodes",
+    "init": "init",
+    "restart": "lifecycle",
+    "status": "nodes",
+    "up": "lifecycle",
 }
 
 

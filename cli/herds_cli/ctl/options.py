@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.shell_completion import CompletionItem
+
+import herds
+from herds_proto.notation import printable, read_field, read_key, spell
 
 if TYPE_CHECKING:
     from herds import Cluster
@@ -15,6 +21,43 @@ if TYPE_CHECKING:
 _DEFAULT_PEERS = Path("peers.yaml")
 # A refused connection counts at once. A node that accepts and then says nothing still gets 2 s.
 _IMPATIENT_S = 0.001
+_RESTART_S = 5.0
+_COMPLETION_KEYS_MAX = 10_000
+
+
+class _Seconds(click.ParamType[float]):
+    name = "seconds"
+
+    def convert(self, value: Any, param: Any, ctx: click.Context | None) -> float:
+        with contextlib.suppress(ValueError):
+            if float(value) >= 0:
+                return float(value)
+        self.fail(f"{value!r} is not a number of seconds", param, ctx)
+
+
+class _Key(click.ParamType[herds.Key | herds.KeyRange]):
+    name = "key"
+
+    def convert(self, value: str, param: Any, ctx: click.Context | None) -> Any:
+        try:
+            return read_key(value)
+        except ValueError as error:
+            self.fail(printable(str(error)), param, ctx)
+
+    def shell_complete(self, ctx: click.Context, param: Any, incomplete: str) -> list[Any]:
+        namespace, comma, _ = incomplete.partition(",")
+        try:
+            with ctx.scope(cleanup=False), connect_to_look() as cluster:
+                entries = herds.inspection.keys(cluster, read_field(namespace) if comma else None)
+                names = {spell(e.key) for e in itertools.islice(entries, _COMPLETION_KEYS_MAX)}
+        except (herds.HerdsError, click.UsageError, ValueError):
+            return []
+        # Shells insert a completion as it is, so none may need quoting.
+        plain = (name for name in names if name.startswith(incomplete) and '"' not in name)
+        return list(map(CompletionItem, sorted(plain)))
+
+
+SECONDS, KEY = _Seconds(), _Key()
 
 
 def _remember(ctx: click.Context, option: click.Parameter, value: Any) -> None:
@@ -42,6 +85,9 @@ local_option = _shared(
     help="Start N nodes on this machine, for this command alone.",
 )
 json_option = _shared("--json", is_flag=True, help="Give the result as JSON.")
+pe_option = click.option(
+    "--pe", type=click.IntRange(min=0), metavar="N", help="The key on this PE, not on its home."
+)
 
 
 def wants_json() -> bool:
@@ -71,13 +117,16 @@ def peers_file() -> Path:
 
 def connect(*, node_timeout: float | None = None) -> Cluster:
     """The cluster that `--local`, `--peers` or `$HERDS_PEERS` names."""
-    import herds
-
     if _recall("local"):
         if _recall("peers"):
             raise click.UsageError("give either --local or --peers, not both")
         return herds.local(_recall("local"))
     return herds.connect(peers_file(), node_timeout=node_timeout)
+
+
+def connect_to_act() -> Cluster:
+    """`connect`, for a single read or write: it waits out a node's restart, and no longer."""
+    return connect(node_timeout=_RESTART_S)
 
 
 def connect_to_look() -> Cluster:

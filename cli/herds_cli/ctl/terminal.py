@@ -14,10 +14,12 @@ __all__ = [
     "EXIT_PARTIAL",
     "coloured",
     "columns",
+    "counted",
     "echo_json",
     "exit_if_partial",
     "lines",
     "printable",
+    "size",
 ]
 
 EXIT_PARTIAL = 3  # Some ranks did not answer, and the rest are shown.
@@ -50,6 +52,15 @@ def columns(rows: Iterable[Sequence[object]], *, states: Sequence[int] = ()) -> 
         for position in states:
             row[position] = coloured(row[position])
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def echo_json(data: object) -> None:
