@@ -1,9 +1,13 @@
 """Faults at the one moment at which they hurt, which random storms seldom find."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
-from herds_proto.errors import DuplicateKey
+from herds_proto import ops
+from herds_proto.errors import DuplicateKey, Timeout, TransformError
+from tests.sim.chaos import Trial
 from tests.sim.world import Client, simulation
 
 BIG = np.arange(1000)
@@ -60,3 +64,42 @@ def test_a_refusal_is_raised_once_though_its_stream_keeps_breaking():
             for _ in range(6):
                 world.clock.after(world.rng.uniform(0, 0.03), world.cut, bool)
             world.run(script)
+
+
+@pytest.mark.parametrize("in_a_region", [False, True], ids=["fetch", "region"])
+def test_a_power_cut_does_not_bring_back_the_failure_of_a_key_defined_anew(in_a_region):
+    def script(client):
+        client.transform(KEY, abs, args=("not a number",))
+        with pytest.raises(TransformError):
+            client.fetch(KEY)
+        client._session.ask(0, ops.Sync)
+        client.put(KEY, 7)
+        with client.comm_region() if in_a_region else contextlib.nullcontext():
+            reader = client.transform(("reader", 2, 0), int, [KEY])
+            client._session.publish()
+            for rank in world.ranks[:2]:
+                world.crash(rank, power=True)
+        assert client.fetch(reader) == 7
+
+    for seed in range(60):
+        with simulation(seed, 3) as world:
+            world.sleep(0.1)
+            world.run(script)
+
+
+def test_deleting_a_key_while_its_replicas_run_leaves_nothing_behind():
+    def waiter(client):
+        client.transform(KEY, abs, [("absent", 1, 0)], replicas=2, spread=True)
+        with pytest.raises(Timeout):
+            client.fetch(KEY, wait=True, timeout=0.1)
+        client.close()
+
+    def deleter(client):
+        client.task.sleep(0.05)
+        client.delete(KEY)
+        client.close()
+
+    with simulation(0, 2) as world:
+        world.sleep(0.1)
+        world.run(waiter, deleter)
+        Trial(world, []).await_quiet()

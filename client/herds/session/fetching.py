@@ -42,23 +42,22 @@ def fetch(
 
 def _values(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[int, list[Stored]]:
     session = calls.session
+    setbacks = session.setbacks()
     # The other PEs confirm our definitions meanwhile. That orders nothing, since a node waits for
     # an input that is late, but it brings their refusals, and tells late from missing.
     unapplied = [pe for pe in session.unapplied() if not session.line(pe).is_lost]
     for pe in unapplied:
         if pe not in wanted:
             calls.ask(pe, ops.Ping)
-    try:
-        return _ask(calls, wanted, wait)
-    except (TransformError, ValidationFailed):
-        if not unapplied:
-            raise
-    # The key that failed may be one that we have just defined anew, on another PE.
-    calls.start_over()
-    for pe in unapplied:
-        calls.ask(pe, ops.Ping)
-    calls.finish()
-    return _ask(calls, wanted, wait)
+    confirmed = None if unapplied else setbacks
+    while True:
+        try:
+            return _ask(calls, wanted, wait)
+        except (TransformError, ValidationFailed):
+            calls.start_over()
+            before, confirmed = confirmed, session.reconfirm(calls.seconds_left)
+            if confirmed == before:
+                raise
 
 
 def _ask(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[int, list[Stored]]:

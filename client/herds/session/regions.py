@@ -24,8 +24,9 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
     """Evaluate a region. `agree` gathers a value from each rank that takes part."""
     faults: list[Fault] = []
     children: set[Address] = set()
-    retried: set[Address] = set()
-    hasty = session.unapplied()
+    setbacks, hasty = session.setbacks(), session.unapplied()
+    at_first = None if hasty else setbacks
+    retried: dict[Address, int] = {}  # With what `reconfirm` said just before.
     with Calls(session) as calls:
 
         def ask(keys: Region) -> None:
@@ -33,15 +34,17 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
                 session.line(pe).has_unsynced_results = True
                 calls.ask_about(pe, ops.Settle, addresses)
 
+        def retry_doubtful(failed: list[Address]) -> bool:
+            """Whether all of these may have met the old failure of a key that we defined anew."""
+            confirmed = session.reconfirm()
+            doubtful = [a for a in failed if retried.get(a, at_first) != confirmed]
+            retried.update(dict.fromkeys(doubtful, confirmed))
+            ask(by_owner(doubtful))
+            return len(doubtful) == len(failed)
+
         def on_progress(reply: ops.Spawned | ops.Unsettled) -> None:
             if isinstance(reply, ops.Unsettled):
-                # The key that failed may be one that we have just defined anew, on another PE.
-                doubtful = hasty and reply.fault.kind != "NodeLost"
-                if doubtful and (fresh := [a for a in reply.addresses if a not in retried]):
-                    session.publish()
-                    retried.update(fresh)
-                    ask(by_owner(fresh))
-                else:
+                if reply.fault.kind == "NodeLost" or not retry_doubtful(reply.addresses):
                     faults.append(reply.fault)
             elif fresh := [address for address in reply.addresses if address not in children]:
                 children.update(fresh)

@@ -198,16 +198,39 @@ class Session:
                     calls.ask(pe, ops.Ping)
                 calls.finish()
 
+    def setbacks(self) -> int:
+        """Grows whenever a node may have lost definitions that it had confirmed."""
+        return sum([line.window.setbacks for line in list(self.lines.values())])
+
+    def reconfirm(self, timeout: float | None = None) -> int:
+        """Wait until each node in reach holds our definitions, and return `setbacks` as of then.
+
+        A key that we have defined anew may still show its old failure to another PE, if its node
+        has yet to hear from us or has lost power since. It cannot, between two equal answers.
+        """
+        while True:
+            setbacks = self.setbacks()
+            with Calls(self, timeout) as calls:
+                for pe in self._undurable():
+                    if not self.line(pe).is_lost:
+                        calls.ask(pe, ops.Ping)
+                calls.finish()
+            if setbacks == self.setbacks():
+                return setbacks
+
+    def _undurable(self) -> list[int]:
+        return [
+            pe
+            for pe, queue in enumerate(self._queues)
+            if queue
+            or ((line := self.lines.get(pe)) and line.window.durable < line.window.sequence)
+        ]
+
     def sync(self, timeout: float | None = None) -> None:
         """Wait until our definitions so far, and what our regions computed, are durable."""
-        unapplied = self.unapplied()
-        lines = [
-            line
-            for line in list(self.lines.values())
-            if line.has_unsynced_results or line.window.durable < line.window.sequence
-        ]
+        lines = [line for line in list(self.lines.values()) if line.has_unsynced_results]
         with Calls(self, timeout) as calls:
-            for pe in sorted({*unapplied, *(line.pe for line in lines)}):
+            for pe in sorted({*self._undurable(), *(line.pe for line in lines)}):
                 calls.ask(pe, ops.Sync)
             calls.finish()
         for line in lines:

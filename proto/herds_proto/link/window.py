@@ -49,6 +49,7 @@ class Window:
         self.sequence = 0
         self.applied = 0
         self.durable = 0
+        self.setbacks = 0  # How often `applied` has gone back.
         self.uploaded: set[int] = set()
         self._uploaded_bytes = 0
         self._encode = codec.encode
@@ -138,6 +139,7 @@ class Window:
         waiting = [batch for batch in self._unsent if batch.sequence > taken]
         self._unsent = deque([*self._retained.values(), *waiting])
         # After a power cut, the node may come back without what it had only applied.
+        self.setbacks += self.applied > self.durable
         self.applied, self._applied_bytes = self.durable, self._durable_bytes
 
     def _new(self, refusal: ops.Refused) -> bool:
