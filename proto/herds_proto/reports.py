@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 State: TypeAlias = Literal["undefined", "lazy", "waiting", "scheduled", "stored", "failed"]
+ListedState: TypeAlias = Literal["lazy", "waiting", "scheduled", "running", "stored", "failed"]
 RowState: TypeAlias = Literal[State, "running", "unreachable"]  # The last is a caller's finding.
 
 

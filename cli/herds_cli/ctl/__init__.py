@@ -7,6 +7,7 @@ these modules import NumPy, gRPC and rich only inside their functions.
 from __future__ import annotations
 
 import importlib
+import re
 import signal
 import sys
 from typing import Any
@@ -14,18 +15,30 @@ from typing import Any
 import click
 
 from herds_cli.ctl.options import json_option, peers_option
-from herds_cli.ctl.terminal import printable
+from herds_cli.ctl.terminal import lines
 from herds_proto.errors import HerdsError
 
 # Each command, and the module here that has a function of its name.
 COMMANDS = {
     "app": "app",
+    "cancel": "work",
+    "completion": "completion",
+    "delete": "values",
+    "describe": "listing",
     "down": "lifecycle",
+    "drop": "values",
+    "get": "values",
+    "graph": "dependencies",
     "health": "nodes",
     "init": "init",
+    "keys": "listing",
+    "put": "values",
     "restart": "lifecycle",
+    "run": "work",
     "status": "nodes",
+    "transforms": "listing",
     "up": "lifecycle",
+    "why": "dependencies",
 }
 
 
@@ -56,10 +69,14 @@ class _Commands(click.Group):
 def herdsctl() -> None:
     """Work with a HERDS cluster.
 
+    A KEY is written namespace,index,version, and a range of them as in prices,0:1000,0.
+
     \b
     Examples:
+      herdsctl init --nodes 4 && herdsctl up
+      herdsctl put prices,7,0 19.5
+      herdsctl why total,0,0
       herdsctl app triangles edges.txt --local 4
-      herdsctl --peers peers.yaml app pagerank links.csv --json
     """
 
 
@@ -70,7 +87,9 @@ def main() -> None:
 
 
 def _message(error: Exception) -> str:
-    text = str(error).partition("\n\nRemote Traceback")[0] or type(error).__name__
+    text, _, remote = str(error).partition("\n\nRemote Traceback")
+    if frames := re.findall(r'^  File "(.*)", (line \d+, in .*)$', remote, re.MULTILINE):
+        text += "\n  at " + ", ".join(frames[-1])
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"
-    return "\n".join(map(printable, text.split("\n")))
+    return lines(text or type(error).__name__)

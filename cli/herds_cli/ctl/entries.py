@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from herds_cli.ctl.terminal import coloured, columns, printable, size
@@ -44,3 +45,14 @@ def as_json(entry: Entry) -> dict[str, Any]:
         "kernel": entry.kernel,
         "nbytes": entry.nbytes,
     } | ({"part": entry.part} if entry.part else {})
+
+
+def ranks_of(pes: Iterable[int]) -> str:
+    """Ascending numbers, as in `0-3, 7`."""
+    runs = [[pe for _, pe in run] for _, run in groupby(enumerate(pes), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def not_defined(entry: Entry, elsewhere: tuple[int, ...]) -> str:
+    text = f"{name(entry)} {'is not' if entry.count == 1 else 'are not all'} defined."
+    return f"{text} The same key is on PE {ranks_of(elsewhere)}." if elsewhere else text

@@ -57,7 +57,7 @@ class _Key(click.ParamType[herds.Key | herds.KeyRange]):
         return list(map(CompletionItem, sorted(plain)))
 
 
-SECONDS, KEY = _Seconds(), _Key()
+SECONDS, KEY, NAMESPACE = _Seconds(), _Key(), click.types.FuncParamType(read_field)
 
 
 def _remember(ctx: click.Context, option: click.Parameter, value: Any) -> None:

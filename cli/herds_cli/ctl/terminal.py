@@ -17,6 +17,7 @@ __all__ = [
     "counted",
     "echo_json",
     "exit_if_partial",
+    "json_text",
     "lines",
     "printable",
     "size",
@@ -63,9 +64,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def json_text(data: object) -> str:
+    """One line of ASCII: no terminal obeys any of it."""
+    return json.dumps(data, allow_nan=False).replace("\x7f", r"\u007f")
+
+
 def echo_json(data: object) -> None:
-    """One document on one line, in ASCII: no terminal obeys any of it."""
-    click.echo(json.dumps(data, allow_nan=False).replace("\x7f", r"\u007f"))
+    click.echo(json_text(data))
 
 
 def exit_if_partial(missing: Mapping[int, HerdsError]) -> None:

@@ -108,11 +108,13 @@ class Scheduler:
         if plan := self._running.get(False):
             plan.cancelled = True  # First, so that an interrupt cannot hit the next kernel.
         running = self.running()
+        was_needed = running in graph.needed([*graph.queued.values()])
         graph.fail(list(doomed), fault)
         graph.forget(list(doomed))
         for address in doomed:
             graph.undefined.pop(address, None)
-        return plan if running and running not in graph.needed([*graph.queued.values()]) else None
+        is_needed = running in graph.needed([*graph.queued.values()])
+        return plan if running in doomed or (was_needed and not is_needed) else None
 
     def hold_back(self, addresses: list[Address]) -> list[Address]:
         """Pause after the kernel in hand, and name the keys that are still waiting for a turn."""
