@@ -52,6 +52,19 @@ _OPEN_FILES_MAX = 1 << 20
 @click.option(
     "--bind", metavar="ADDR", help="Listen on this HOST or HOST:PORT, not the peers file's."
 )
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="Serve Prometheus metrics on this port, without credentials.",
+)
+@click.option(
+    "--metrics-host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="HOST",
+    help="Listen for Prometheus on this address.",
+)
 # For `herds.local`: the data need not outlive the cluster; where to say why a start failed.
 @click.option("--scratch", is_flag=True, hidden=True)
 @click.option("--failure-file", type=Path, hidden=True)
@@ -61,6 +74,8 @@ def main(
     data_dir: Path | None,
     memory_limit: int | None,
     bind: str | None,
+    metrics_port: int | None,
+    metrics_host: str,
     scratch: bool,
     failure_file: Path | None,
 ) -> None:
@@ -84,6 +99,8 @@ def main(
                 memory_limit=memory_limit,
                 scratch=scratch,
                 nodes_on_host=nodes_on_host,
+                metrics_host=metrics_host,
+                metrics_port=metrics_port,
                 command=() if failure_file else (sys.executable, *sys.orig_argv[1:]),
             )
         )

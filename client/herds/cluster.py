@@ -18,6 +18,7 @@ import msgspec
 from herds.calls import Context
 from herds.definitions import Function
 from herds.session import runs
+from herds.session.echo import echo
 from herds.session.network import GrpcNetwork, client_loop
 from herds.session.session import Session
 from herds_proto import ops
@@ -61,6 +62,7 @@ class Cluster(Context):
         self.peers_file: Path = peers.path
         self._network = GrpcNetwork(peers, client_loop(), FileStore(None))
         self._use(Session(self.npes, self._network))
+        self._session.on_output = echo
         self._flush_timeout: float | None = None
         _clusters.add(self)
         atexit.register(self._close_at_exit)

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from herds_proto.errors import Fault
 from herds_proto.keys import Address, Field
+from herds_proto.monitoring import AnyQuery, Output
 
 
 class Op(Struct, array_like=True, gc=False):
@@ -293,6 +294,12 @@ class Recall(Call, tag=73):
     addresses: list[Address]
 
 
+class Monitor(Call, tag=69):
+    """Answers with what the query gives, encoded and cut into pieces."""
+
+    query: AnyQuery
+
+
 class Abort(Op, tag=40):
     """Stops a rank, whose `Run` then fails."""
 
@@ -338,7 +345,7 @@ class Returned(Op, tag=46):
 Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
-    | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart
+    | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart | Monitor
     | Collect | Recall
 )  # fmt: skip
 
@@ -402,6 +409,15 @@ class Deleted(Op, tag=67):
     selection: Selection
 
 
+class Printed(Op, tag=68):
+    """Output of the code that runs for a call or, if there is an address, for a pull."""
+
+    id: int
+    output: Output
+    address: Address = b""
+
+
 Reply: TypeAlias = (
     Answer | Failure | Spawned | Unsettled | Collected | Refused | Pulled | PullFailed | Deleted
-)
+    | Printed
+)  # fmt: skip

@@ -28,6 +28,7 @@ from herds_server.core.peer import Peer
 from herds_server.core.plan import Plan
 from herds_server.evaluation.evaluator import Evaluator
 from herds_server.facts import node_facts
+from herds_server.monitoring.monitor import Monitor
 from herds_server.net.discovery import Health, Reflection
 from herds_server.net.files import add_file_service
 from herds_server.net.link import LinkService
@@ -49,12 +50,6 @@ _logger = logging.getLogger(__name__)
 
 def serve(config: NodeConfig) -> None:
     """Run a node until SIGTERM or SIGINT. Raises HerdsError if it cannot start or go on."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"herds-node {config.rank}: %(message)s"))
-    logger = logging.getLogger("herds_server")
-    logger.addHandler(handler)
-    logger.setLevel(logging.WARNING if config.scratch else logging.INFO)
-    logger.propagate = False
     restart = uvloop.run(_serve(config))
     # A kernel may still be running, in native code that would crash or hold up a normal exit.
     sys.stdout.flush()
@@ -73,6 +68,7 @@ class Node:
     def __init__(self, config: NodeConfig) -> None:
         self._config = config
         self._loop = asyncio.get_running_loop()
+        self._monitor = Monitor(config, self.turn)
         self._stopping: asyncio.Future[HerdsError | None] = self._loop.create_future()
         self._recovered: asyncio.Future[Core] = self._loop.create_future()
         self._memory_limit = config.memory_limit or default_memory_limit(config.nodes_on_host)
@@ -107,6 +103,7 @@ class Node:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stop, None)
         server = listen(config.peers, config.rank, config.bind)
+        self._monitor.serve_metrics()
         link = LinkService(config.rank, config.npes, self._recovered, self.turn)
         add_LinkServicer_to_server(link, server)
         add_file_service(server, self._files)
@@ -173,7 +170,8 @@ class Node:
             )
             _logger.warning("%s", message)
             core.give_up(culprit, Fault.of(TransformError(message)))
-        self._programs = Programs(config.rank, self.open_session(), self.turn)
+        self._monitor.core = core
+        self._programs = Programs(config.rank, self.open_session(), self._monitor, self.turn)
         self._recovered.set_result(core)
         self.turn()
 
@@ -238,6 +236,8 @@ class Node:
             case ops.Identify():
                 uptime_s = self._loop.time() - self._started_at
                 connection.answer(request.id, [node_facts(uptime_s, self._memory_limit)])
+            case ops.Monitor():
+                self._monitor.serve(connection, request)
             case ops.CancelRun():
                 connection.answer(request.id, [self._programs.cancel()])
             case ops.Restart():
@@ -251,6 +251,7 @@ class Node:
             name = "herds-errands" if plan.errand else "herds-kernels"
             self._lanes[plan.errand] = Worker(name), self._new_evaluator(plan.errand)
         worker, evaluator = self._lanes[plan.errand]
+        self._monitor.begin_plan(plan, worker, evaluator.context)
         if len(plan.recipes) > 1:
             self._polls[plan] = self._loop.call_later(_POLL_S_MIN, self._poll, plan, _POLL_S_MIN)
         then = partial(self._loop.call_soon_threadsafe, self._finish, plan)
@@ -279,5 +280,6 @@ class Node:
         if poll := self._polls.pop(plan, None):
             poll.cancel()
         plan.finished = True
+        self._monitor.end_plan(plan)
         self._core.collect(plan)
         self.turn()

@@ -16,10 +16,13 @@ from herds.program.mailbox import Letter
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.errors import Cancelled, Fault, HerdsError, NodeLost, ProgramError, VersionMismatch
+from herds_proto.monitoring import Output
 from herds_proto.values import Stored, freeze
 from herds_server.core.connection import Connection
 from herds_server.evaluation.evaluator import without_our_frames
 from herds_server.evaluation.library import Library, thawed
+from herds_server.monitoring.jobs import ProgramJob
+from herds_server.monitoring.monitor import Monitor
 from herds_server.worker import Interrupted, Worker
 
 _GRACE_S = 0.5  # For an aborted rank to notice by itself, before it is interrupted.
@@ -37,6 +40,7 @@ class _Rank:
         self.abort: Fault | None = None
         self.outcome: Stored | Fault = None
         self.started = self.succeeded = False
+        self.job: ProgramJob | None = None
         self._run, self._session = run, session
 
     def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
@@ -64,8 +68,10 @@ class _Rank:
 class Programs:
     """Its public methods run on the event loop, and call `turn` when they reply later."""
 
-    def __init__(self, rank: int, session: Session, turn: Callable[[], None]) -> None:
-        self._pe, self._session, self._turn = rank, session, turn
+    def __init__(
+        self, rank: int, session: Session, monitor: Monitor, turn: Callable[[], None]
+    ) -> None:
+        self._pe, self._session, self._monitor, self._turn = rank, session, monitor, turn
         self._loop = asyncio.get_running_loop()
         self._worker = Worker("herds-program")
         self._uploads: dict[int, ops.Upload] = {}
@@ -88,9 +94,8 @@ class Programs:
                 rank.started = True
                 connection.calls[request.id] = partial(self._abort, rank)
                 done = partial(self._done, connection, request, rank)
-                self._worker.submit(
-                    rank, partial(self._run, rank, request), partial(self._wind_up, rank, done)
-                )
+                run = partial(self._run, rank, request, partial(connection.print, request.id))
+                self._worker.submit(rank, run, partial(self._wind_up, rank, done))
 
     def cancel(self) -> bool:
         """Abort the program, if one is running."""
@@ -129,15 +134,23 @@ class Programs:
     def _done(self, connection: Connection, request: ops.Run, rank: _Rank) -> None:
         del self._ranks[request.run]
         self._ended.append(request.run)
+        if rank.job:
+            self._monitor.end_program(rank.job)
         if isinstance(rank.outcome, Fault):
             connection.fail(request.id, rank.outcome)
         else:
             connection.answer(request.id, [rank.outcome])
         self._turn()
 
+    def _forward(self, job: ProgramJob, output: Output) -> None:
+        self._monitor.forward(job, output)
+        self._turn()
+
     # The program's thread
 
-    def _run(self, rank: _Rank, request: ops.Run) -> None:
+    def _run(self, rank: _Rank, request: ops.Run, tell: Callable[[Output], None]) -> None:
+        job = rank.job = self._monitor.begin_program(request.program.name, self._worker, tell)
+        self._session.on_output = partial(self._loop.call_soon_threadsafe, self._forward, job)
         self._running = rank
         try:
             if rank.abort:

@@ -29,6 +29,11 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._abandoned: list[threading.Thread] = []
 
+    @property
+    def ident(self) -> int:
+        """Of the thread in charge; 0 before the first job."""
+        return (self._thread and self._thread.ident) or 0
+
     def submit(self, token: object, job: Callable[[], None], then: Callable[[], None]) -> None:
         """Run `job`, which `interrupt(token)` can cut short, and then `then` in any case."""
         if self._thread is None:
@@ -45,7 +50,7 @@ class Worker:
             if self._current is None or self._current[0] is not token:
                 return False
             assert self._thread is not None
-            _raise_in_thread(ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Interrupted))
+            _raise_in_thread(ctypes.c_ulong(self.ident), ctypes.py_object(Interrupted))
             self._interrupts += 1
             self._abandoned = [thread for thread in self._abandoned if thread.is_alive()]
             if (

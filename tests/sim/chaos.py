@@ -122,7 +122,7 @@ class Trial:
         clients = {client.network.sender for client in world.clients}
         excused, found = self._excused(), []
         for node in world.nodes:
-            core, graph, peers = node.core, node.core._graph, node.core._peers.values()
+            core, graph, peers = node.core, node.core.graph, node.core._peers.values()
             waits = [graph.blocked, graph.pulling, graph.undefined, graph._waiters, graph._watchers]
             waits += [peer._asked for peer in peers]
             transient = [core.shard.transient, core._trials.recipes]
@@ -143,7 +143,7 @@ class Trial:
     def _excused(self):
         """What may wait until it is deleted: a cycle, or a push whose client left mid-sentence."""
         cores = [node.core for node in self.world.nodes]
-        waits = {a: core._graph.waits_of(a) for core in cores for a in core._graph.blocked}
+        waits = {a: core.graph.waits_of(a) for core in cores for a in core.graph.blocked}
 
         def reachable(roots):
             found = set()

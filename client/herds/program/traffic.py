@@ -19,6 +19,7 @@ from herds.program.columns import Columns, decode, encode, private
 from herds.program.mailbox import Mailbox
 from herds.program.post import Post
 from herds_proto.errors import ProgramError
+from herds_proto.meter import meter
 
 LANES = 4
 _BATCH_BYTES_MAX = 512 << 10
@@ -144,8 +145,9 @@ class Traffic:
             channel.relayed += lane > 0
             cost = _cost(columns)
             credit = self._credit[pe]
-            if not lane:
-                self._serve_until(lambda: credit[0] > 0)
+            if not lane and credit[0] <= 0:
+                with meter.waiting_for_credit():
+                    self._serve_until(lambda: credit[0] > 0)
             if credit[lane] > 0:
                 self._transmit(_Batch(channel.id, lane, pe, columns, cost))
             else:

@@ -12,6 +12,7 @@ from herds.session.line import Inbox
 from herds_proto import ops
 from herds_proto.errors import Timeout
 from herds_proto.keys import Address, describe
+from herds_proto.monitoring import Output
 
 if TYPE_CHECKING:
     from herds.session.session import Session
@@ -36,6 +37,7 @@ class Calls:
         self._timeout = timeout
         self._deadline = math.inf if timeout is None else session.network.now() + timeout
         self._held: list[tuple[int, int]] = []
+        self._dropped_lines = 0  # Told once, at the end.
 
     def __enter__(self) -> Self:
         self.session.inboxes.add(self.inbox)
@@ -48,6 +50,9 @@ class Calls:
         self.session.inboxes.discard(self.inbox)
         if self.open or self._held or self.inbox.files:
             self._withdraw()
+        if self._dropped_lines:
+            dropped, self._dropped_lines = self._dropped_lines, 0
+            self.session.on_output(Output([], dropped))
 
     def start_over(self) -> None:
         """Withdraw all calls, and forget their replies. The deadline stays."""
@@ -113,6 +118,10 @@ class Calls:
                 raise reply.fault.error()
             elif isinstance(reply, ops.Spawned | ops.Unsettled):
                 self.on_progress(reply)
+            elif isinstance(reply, ops.Printed):
+                self._dropped_lines += reply.output.dropped
+                if reply.output.lines:
+                    self.session.on_output(Output(reply.output.lines))
             elif isinstance(reply, BaseException):
                 raise reply
         return True

@@ -13,7 +13,9 @@ from herds_proto.errors import Fault, NodeLost
 from herds_proto.link.window import Batch, Receipt, Window
 from herds_proto.values import Codec, Large
 
-CallReply: TypeAlias = ops.Answer | ops.Failure | ops.Spawned | ops.Unsettled | ops.Collected
+CallReply: TypeAlias = (
+    ops.Answer | ops.Failure | ops.Spawned | ops.Unsettled | ops.Collected | ops.Printed
+)
 
 
 class Inbox:

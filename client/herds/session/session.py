@@ -14,6 +14,8 @@ from herds.session.line import Inbox, Line
 from herds_proto import ops
 from herds_proto.errors import Fault, HerdsError
 from herds_proto.link.window import PACKET_BYTES
+from herds_proto.meter import meter
+from herds_proto.monitoring import Output
 from herds_proto.values import Codec, FileStore, Large
 from herds_proto.values.store import DeferredStore
 
@@ -61,6 +63,7 @@ class Session:
         self.lines: dict[int, Line] = {}
         self.inboxes: set[Inbox] = set()
         self.on_break: Callable[[Fault], None] = lambda fault: None
+        self.on_output: Callable[[Output], object] = lambda output: None  # On the waiting thread.
         self.halt: Callable[[], BaseException] | None = None
         self.uploaded: list[Container[int]] = [()] * npes  # The code that each PE has from us.
         self._codec = Codec(network.files)
@@ -128,7 +131,7 @@ class Session:
         with self.lock:
             self.seal(pe)
         while not window.has_credit:
-            with Calls(self) as calls:
+            with meter.waiting_for_credit(), Calls(self) as calls:
                 calls.ask(pe, ops.Ping if window.applied < window.sequence else ops.Sync)
                 calls.finish()
 

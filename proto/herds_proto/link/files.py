@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from herds_proto.errors import OutOfSpace
+from herds_proto.meter import meter
 from herds_proto.v1 import files_pb2 as pb
 from herds_proto.v1.files_pb2_grpc import FilesStub
 from herds_proto.values import FileStore, Large
@@ -164,6 +165,7 @@ async def read_chunks(large: Large) -> AsyncIterator[bytes]:
             reading = disk.run(next, pieces, b"")
             while chunk := await reading:
                 reading = disk.run(next, pieces, b"")
+                meter.sent_bytes += len(chunk)
                 yield chunk
         except FileNotFoundError:
             await disk.run(large.verify)
@@ -176,6 +178,7 @@ async def write_chunks(large: Large, chunks: AsyncIterable[bytes]) -> None:
         draft = await disk.run(disk.cleanup.enter_context, large.store.draft(large.nbytes))
         writing = disk.run(draft.append, b"")
         async for chunk in chunks:
+            meter.received_bytes += len(chunk)
             previous, writing = writing, disk.run(draft.append, chunk)
             await previous
         await writing

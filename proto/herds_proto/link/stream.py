@@ -15,6 +15,7 @@ from herds_proto.link.channels import diagnose_refusal
 from herds_proto.link.files import RemoteFiles
 from herds_proto.link.route import Route
 from herds_proto.link.window import PROTOCOL, Caller, Receipt
+from herds_proto.meter import meter
 from herds_proto.peers import Peers
 from herds_proto.v1 import link_pb2, link_pb2_grpc
 from herds_proto.values import FileStore, Large
@@ -144,7 +145,9 @@ class Stream:
             raise EOFError
         if response.HasField("rejection"):
             raise Fault(response.rejection.kind, response.rejection.message).error()
-        return Receipt(response.applied, response.durable, response.replies)
+        receipt = Receipt(response.applied, response.durable, response.replies)
+        meter.received_bytes += len(receipt.replies)
+        return receipt
 
     async def _listen(self, call: _Call) -> None:
         while True:
@@ -166,6 +169,7 @@ class Stream:
         for batch in batches:
             for file in batch.files:
                 await self._send(file)
+            meter.sent_bytes += len(batch.operations)
             request.batches.add(sequence=batch.sequence, operations=batch.operations)
         await call.write(request)
         return True

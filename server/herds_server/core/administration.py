@@ -17,7 +17,7 @@ from herds_server.core.rows import Rows
 from herds_server.core.scheduler import Scheduler
 from herds_server.core.shard import Shard
 
-ProcessRequest: TypeAlias = ops.Identify | ops.Restart | ops.CancelRun
+ProcessRequest: TypeAlias = ops.Identify | ops.Restart | ops.CancelRun | ops.Monitor
 
 
 class Process(Protocol):
@@ -63,7 +63,7 @@ class Administration:
             case ops.ListCode():
                 connection.answer(request.id, self._rows.codes())
             case ops.Status():
-                connection.answer(request.id, [self._status()])
+                connection.answer(request.id, [self.status()])
             case ops.Cancel():
                 connection.answer(request.id, [self._cancel(request.addresses)])
             case _ if isinstance(request, ProcessRequest):
@@ -72,7 +72,7 @@ class Administration:
     def forget(self, connection: Connection) -> None:
         self._rows.forget(connection)
 
-    def _status(self) -> NodeStatus:
+    def status(self) -> NodeStatus:
         return NodeStatus(
             rank=self._shard.rank,
             epoch=self._journal.epoch,

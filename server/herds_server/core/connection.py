@@ -9,7 +9,9 @@ from typing import Any
 
 from herds_proto import ops
 from herds_proto.errors import Fault
+from herds_proto.keys import Address
 from herds_proto.link.window import PACKET_BYTES, Receipt
+from herds_proto.monitoring import Line, Output
 from herds_proto.values import Codec, Large
 from herds_server.core.gate import Gate
 from herds_server.core.graph import Demand
@@ -17,6 +19,7 @@ from herds_server.core.paging import pages
 from herds_server.core.senders import Sender
 
 _REPLY_BYTES = 64
+_PUSHES_REMEMBERED = 256
 
 
 class Connection:
@@ -29,6 +32,8 @@ class Connection:
         self.demands: dict[int, Demand] = {}
         self.pulls: Demand | None = None  # Set if the caller is a peer that holds copies.
         self.lent: dict[str, Large] = {}  # Files that the caller has yet to read.
+        # No call waits for a push, so what its kernels print goes to a later one.
+        self.pushed: deque[Address] = deque(maxlen=_PUSHES_REMEMBERED)
         self._gate, self._codec = gate, codec
         self._ready: deque[tuple[ops.Reply, int]] = deque()
         self._told: tuple[int, int] | None = None
@@ -44,6 +49,11 @@ class Connection:
     def fail(self, call: int, fault: Fault) -> None:
         self._end(call)
         self.reply(ops.Failure(call, fault), len(fault.message) + len(fault.cause))
+
+    def print(self, call: int, output: Output, address: Address = b"") -> None:
+        for page, nbytes in pages(output.lines, _weight):
+            dropped = output.dropped if page.stop == len(output.lines) else 0
+            self.reply(ops.Printed(call, Output(output.lines[page], dropped), address), nbytes)
 
     def withdraw(self, call: int) -> None:
         withdraw = self.calls.get(call)
@@ -82,3 +92,7 @@ class Connection:
     def _release(self, reply: ops.Reply, nbytes: int) -> None:
         self._ready.append((reply, nbytes))
         self.wake()
+
+
+def _weight(line: Line) -> int:
+    return _REPLY_BYTES + len(line.text) + len(line.origin)

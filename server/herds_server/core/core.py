@@ -16,6 +16,7 @@ import msgspec
 from herds_proto import ops
 from herds_proto.errors import Fault, HerdsError, NodeLost, OutOfSpace
 from herds_proto.keys import Address, by_owner
+from herds_proto.meter import meter
 from herds_proto.values import Codec, Large
 from herds_server.core import removal
 from herds_server.core.administration import Administration, Process
@@ -70,16 +71,16 @@ class Core:
         self._npes, self._host, self._journal, self._codec = npes, host, journal, codec
         self._node_timeout, self._keys_max = node_timeout, keys_max
         self._trials = Trials(self.shard, npes, journal.epoch)
-        self._graph = Graph(self.shard, npes, self._trials)
+        self.graph = Graph(self.shard, npes, self._trials)
         self._scheduler = Scheduler(
-            self.shard, self._graph, self._trials, lambda spawn: self._spawns.start(spawn)
+            self.shard, self.graph, self._trials, lambda spawn: self._spawns.start(spawn)
         )
         self._spawns: Spawns = Spawns(
-            self.shard, self._graph, self.gate, self._peer, self._define, self._scheduler.publish
+            self.shard, self.graph, self.gate, self._peer, self._define, self._scheduler.publish
         )
         self._senders = Senders(self.gate)
-        self._administration = Administration(
-            self.shard, self._graph, self._scheduler, self.tally, journal, host
+        self.administration = Administration(
+            self.shard, self.graph, self._scheduler, self.tally, journal, host
         )
         self._peers: dict[int, Peer] = {}
         self._connections: dict[bytes, Connection] = {}
@@ -144,12 +145,12 @@ class Core:
         connection.wake()
         connection.sender.wake = None
         connection.lent.clear()
-        self._administration.forget(connection)
+        self.administration.forget(connection)
         del self._connections[connection.sender.id]
         for call in list(connection.calls):
             connection.withdraw(call)
         if connection.pulls:
-            self._graph.release(connection.pulls)
+            self.graph.release(connection.pulls)
         if not connection.sender.applied:
             self._senders.forget(connection.sender)
 
@@ -174,6 +175,8 @@ class Core:
             if not all(file.present for file in files):
                 raise FileMissing
             if sequence:
+                meter.batches += 1
+                meter.definitions += len(batch)
                 refusal = self._define(batch, sender)
                 self.shard.dead_bytes += self._senders.advance(sender, sequence, refusal)
             else:
@@ -188,6 +191,7 @@ class Core:
         journal, rank = self._journal, self.shard.rank
         for peer in self._peers.values():
             peer.tick()
+        self.graph.relay.tick(idle=not (self.graph.queued or self.graph.blocked))
         patience_s = self._node_timeout + _LEASE_SLACK_S
         for sender in self._senders.overdue_tenants(patience_s * _TICKS_PER_S):
             self._release(sender, ops.Selection([], [*sender.leases]))
@@ -213,11 +217,11 @@ class Core:
     def turn(self) -> None:
         """Act on the events since the last turn."""
         self.gate.turn()
-        if self._graph.queue and self._disk_is_full:
+        if self.graph.queue and self._disk_is_full:
             self._scheduler.refuse_queue(Fault.of(self._disk_full()))
             self.gate.turn()
-        if self._graph.pulls:
-            pulls, self._graph.pulls = self._graph.pulls, {}
+        if self.graph.pulls:
+            pulls, self.graph.pulls = self.graph.pulls, {}
             for pe, addresses in by_owner([a for a, wanted in pulls.items() if not wanted]).items():
                 self._peer(pe).unpull(addresses)
             for pe, addresses in by_owner([a for a, wanted in pulls.items() if wanted]).items():
@@ -244,17 +248,21 @@ class Core:
             except HerdsError as error:
                 refusal = refusal or Fault.of(error)
         self._scheduler.definitions_changed()
+        if self.shard.on_transfer:
+            self.shard.on_transfer("put", [d.out for d in definitions if type(d) is ops.Put])
         if eager:
-            self._graph.demand([r.out for r in eager if self.shard.recipes.get(r.out) is r])
-        if self._graph.undefined:
+            self.graph.demand([r.out for r in eager if self.shard.recipes.get(r.out) is r])
+        if self.graph.undefined:
             accepted = self.gate.records[first_record:]
-            self._graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))
+            self.graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))
         return refusal
 
     def _apply(self, definition: ops.Definition, sender: Sender | None) -> None:
         match definition:
             case ops.Evaluate() if self.shard.contains(definition.address):
-                self._graph.want(self._pushes, [definition.address])
+                self.graph.want(self._pushes, [definition.address])
+                if sender:
+                    self._connections[sender.id].pushed.append(definition.address)
             case ops.Name() if definition.code in self.shard.codes:
                 self.shard.name(definition)
             case ops.Keep():
@@ -282,8 +290,8 @@ class Core:
         self._removed(selection, removal.release(self.shard, selection))
 
     def _removed(self, selection: ops.Selection, gone: list[Address]) -> None:
-        self._graph.release(self._pushes, gone)
-        self._graph.forget(gone)
+        self.graph.release(self._pushes, gone)
+        self.graph.forget(gone)
         for connection in self._connections.values():
             if connection.pulls:
                 connection.reply(ops.Deleted(selection), sum(map(len, gone)))
@@ -317,7 +325,7 @@ class Core:
     # Requests
 
     def _serve(self, connection: Connection, request: ops.Request) -> None:
-        shard, graph = self.shard, self._graph
+        shard, graph = self.shard, self.graph
         match request:
             case ops.Mail() | ops.Run() | ops.Abort():
                 self._host.program(connection, request)
@@ -356,7 +364,7 @@ class Core:
             case ops.Affected():
                 connection.answer(request.id, removal.affected(shard, request.selection))
             case _:
-                self._administration.serve(connection, request)
+                self.administration.serve(connection, request)
 
     def _recall(self, connection: Connection, recall: ops.Recall) -> None:
         waiting = self._scheduler.hold_back(recall.addresses)
@@ -410,6 +418,6 @@ class Core:
 
     def _peer(self, pe: int) -> Peer:
         if pe not in self._peers:
-            peer = self._peers[pe] = Peer(pe, self.shard, self._graph, self._trials, self._codec)
+            peer = self._peers[pe] = Peer(pe, self.shard, self.graph, self._trials, self._codec)
             peer.transport = self._host.connect(peer)
         return self._peers[pe]

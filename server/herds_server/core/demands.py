@@ -8,6 +8,7 @@ from typing import Any
 from herds_proto import ops
 from herds_proto.errors import Fault
 from herds_proto.keys import Address, missing
+from herds_proto.monitoring import Output, Transfer
 from herds_proto.values import Large, Stored
 from herds_server.core.connection import Connection
 from herds_server.core.graph import Demand, Graph
@@ -17,11 +18,20 @@ from herds_server.core.shard import Shard
 
 
 class _CallDemand(Demand):
+    audience = "caller"
+
     def __init__(self, shard: Shard, graph: Graph, connection: Connection, call: int) -> None:
         super().__init__()
         self._shard, self._graph, self._connection, self._call = shard, graph, connection, call
         connection.calls[call] = partial(graph.release, self)
         connection.demands[call] = self
+        if connection.pushed:
+            graph.relay.claim(self, connection.pushed)
+
+    def printed(self, outputs: dict[Address, Output]) -> None:
+        lines = [line for output in outputs.values() for line in output.lines]
+        dropped = sum(output.dropped for output in outputs.values())
+        self._connection.print(self._call, Output(lines, dropped))
 
     @property
     def _is_open(self) -> bool:
@@ -39,7 +49,8 @@ class FetchDemand(_CallDemand):
             self.failed([], Fault.of(missing(min(absent))))
 
     def ready(self, addresses: list[Address]) -> None:
-        self._values.update(zip(addresses, _hand_out(self._shard, addresses), strict=True))
+        fetched = _hand_out(self._shard, addresses, "fetched")
+        self._values.update(zip(addresses, fetched, strict=True))
         if not self.pending and self._is_open:
             values = list(map(self._values.__getitem__, self._addresses))
             self._connection.answer(self._call, values)
@@ -99,7 +110,7 @@ class CollectDemand(SettleDemand):
         if self._sizes:
             values = [size_of(self._shard.values[address]) for address in addresses]
         else:
-            values = _hand_out(self._shard, addresses)
+            values = _hand_out(self._shard, addresses, "fetched")
         for page, nbytes in pages(values) if values else ():
             reply = ops.Collected(self._call, addresses[page], values[page])
             self._connection.reply(reply, nbytes + sum(map(len, reply.addresses)))
@@ -109,12 +120,14 @@ class CollectDemand(SettleDemand):
 class PullDemand(Demand):
     """All of one peer's pulls. Each value goes at once, since another may depend on it."""
 
+    audience = "peer"
+
     def __init__(self, shard: Shard, connection: Connection) -> None:
         super().__init__()
         self._shard, self._connection = shard, connection
 
     def ready(self, addresses: list[Address]) -> None:
-        values = _hand_out(self._shard, addresses)
+        values = _hand_out(self._shard, addresses, "sent")
         for page, nbytes in pages(values) if values else ():
             names = addresses[page]
             self._connection.reply(ops.Pulled(names, values[page]), nbytes + sum(map(len, names)))
@@ -123,8 +136,14 @@ class PullDemand(Demand):
         for page, nbytes in pages(addresses):
             self._connection.reply(ops.PullFailed(addresses[page], fault), nbytes)
 
+    def printed(self, outputs: dict[Address, Output]) -> None:
+        for address, output in outputs.items():
+            self._connection.print(0, output, address)
 
-def _hand_out(shard: Shard, addresses: list[Address]) -> list[Stored]:
+
+def _hand_out(shard: Shard, addresses: list[Address], how: Transfer) -> list[Stored]:
+    if shard.on_transfer:
+        shard.on_transfer(how, addresses)
     values = list(map(shard.values.__getitem__, addresses))
     if shard.transient or Large in map(type, values):
         shard.witness(addresses)

@@ -25,13 +25,17 @@ import msgspec
 
 from herds_proto.errors import Fault
 from herds_proto.keys import Address, parse
+from herds_proto.monitoring import Output
 from herds_proto.ops import Builtin, Transform
+from herds_server.core.relay import Relay
 from herds_server.core.shard import Shard
 from herds_server.core.trials import Trials
 
 
 class Demand:
     """Somebody's interest in some keys."""
+
+    audience = ""  # See `relay.Listener`.
 
     def __init__(self) -> None:
         self.pending: set[Address] = set()
@@ -41,6 +45,9 @@ class Demand:
 
     def failed(self, addresses: list[Address], fault: Fault) -> None:
         """These cannot be computed, and have left `pending`."""
+
+    def printed(self, outputs: dict[Address, Output]) -> None:
+        """Kernels have printed on the way to these."""
 
 
 class _Blocked(msgspec.Struct, gc=False):
@@ -64,6 +71,10 @@ class Graph:
         self._waiters: dict[Address, dict[Address, None]] = {}
         self._watchers: dict[Address, tuple[Demand, ...]] = {}
         self._undefined_spans = False
+        self.relay = Relay(self._watchers, self.unfinished)
+
+    def unfinished(self) -> dict[Address, Transform]:
+        return {address: entry.recipe for address, entry in self.blocked.items()} | self.queued
 
     # Interest
 
@@ -77,6 +88,7 @@ class Graph:
             fresh[address] = others if demand in others else (*others, demand)
         watchers.update(fresh)
         demand.pending.update(fresh)
+        self.relay.claim(demand, addresses)
         demand.ready(stored)
         if self._shard.has_blocks:
             self._run_errands(absent)
@@ -187,6 +199,7 @@ class Graph:
 
     def forget(self, addresses: Sequence[Address]) -> None:
         """These keys have lost their definitions."""
+        self.relay.take(addresses)
         inputs: list[Address] = []
         for address in addresses:
             if address in self.blocked:
@@ -273,6 +286,8 @@ class Graph:
                         sources.append(waiter)
 
     def _take_watchers(self, addresses: Sequence[Address]) -> list[tuple[Demand, list[Address]]]:
+        if self.relay.parked:
+            self.relay.release(addresses)
         taken: dict[Demand, list[Address]] = {}
         first = 0
         # Long runs have the same watchers, and are handled without a step of Python for each key.

@@ -163,6 +163,8 @@ class Peer:
                     self.transport.wake()
                     if isinstance(reply, ops.Failure):
                         self._fail_deliveries(reply.fault)
+                case ops.Printed():
+                    self._graph.relay.add({reply.address: reply.output}, from_peer=True)
                 case ops.Deleted():
                     self._drop_copies(reply.selection)
                 case ops.Answer() if reply.id in self._pings:
@@ -211,6 +213,8 @@ class Peer:
         self._shard.values.update((address, values[address]) for address in addresses)
         transient = self._shard.transient
         self._copies.fresh += [a for a in addresses if a not in transient]
+        if self._shard.on_transfer:
+            self._shard.on_transfer("pulled", addresses)
         self._graph.arrived(addresses)
 
     def _fail(self, addresses: list[Address], fault: Fault) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -55,6 +56,7 @@ class Plan:
     finished: bool = False
     cancelled: bool = False
     collected: int = 0  # How many outcomes the core has read.
+    flush_output: Callable[[], object] | None = None  # Set by a kernel that prints.
 
 
 @dataclass

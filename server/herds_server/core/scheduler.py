@@ -51,6 +51,8 @@ class Scheduler:
         first = plan.collected
         outcomes: list[Any] = plan.outcomes[first:]
         plan.collected += len(outcomes)
+        if plan.flush_output:  # Only now is all that these kernels printed sure to be there.
+            plan.flush_output()
         self.kernels_run += len(outcomes)
         queued = self._graph.queued
         results: dict[Address, Stored] = {}

@@ -5,11 +5,12 @@ Each lasting change appends the record that repeats it to `records`, and `replay
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
 from herds_proto.keys import Address, Field, describe, pack, parse
+from herds_proto.monitoring import Transfer
 from herds_proto.ops import Builtin, Definition, Name, Put, Selection, Transform, Upload
 from herds_proto.spans import overlap
 from herds_proto.values import Large, Stored, is_canonical, same
@@ -53,6 +54,7 @@ class Shard:
         self.key_count = 0
         self.has_blocks = False
         self.dead_bytes = 0  # About how much of the journal a compaction would save.
+        self.on_transfer: Callable[[Transfer, list[Address]], None] | None = None  # While traced.
         self._prefix = pack(rank)
 
     def owns(self, address: Address) -> bool:

@@ -50,6 +50,10 @@ class Evaluator:
         self._codec = Codec(files)
         self._decode_spawn = self._codec.decoder(tuple[list[Nested], list[Upload]])
 
+    @property
+    def context(self) -> KernelContext:
+        return self._context
+
     def run(self, plan: Plan) -> None:
         current.context = self._context
         self._reset()

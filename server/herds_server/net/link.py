@@ -14,6 +14,7 @@ from herds.session.line import Line
 from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
 from herds_proto.link.stream import PYTHON, RECOVERING
 from herds_proto.link.window import PROTOCOL
+from herds_proto.meter import meter
 from herds_proto.v1 import link_pb2, link_pb2_grpc
 from herds_server.core.connection import Connection
 from herds_server.core.core import Core, FileMissing
@@ -69,6 +70,7 @@ class LinkService(link_pb2_grpc.LinkServicer):
             while not connection.closed:
                 work.clear()
                 if receipt := connection.take():
+                    meter.sent_bytes += len(receipt.replies)
                     await context.write(link_pb2.OpenResponse(**receipt._asdict()))
                     continue
                 await work.wait()
@@ -88,6 +90,8 @@ class LinkService(link_pb2_grpc.LinkServicer):
             with contextlib.suppress(FileMissing):
                 while (request := await context.read()) is not grpc.aio.EOF:
                     batches = [(batch.sequence, batch.operations) for batch in request.batches]
+                    for _, operations in batches:
+                        meter.received_bytes += len(operations)
                     core.receive(connection, batches, request.heard)
                     self._turn()
         except HerdsError as error:
