@@ -17,7 +17,8 @@ from benchmarks.harness import Job
 from benchmarks.rows import NPES
 
 _ROOT = Path(__file__).parents[1]
-_PACKAGES = {"dask": "distributed", "mpi": "mpi4py"}  # The others go by their own names.
+# What each system needs, unless that has its name.
+_PACKAGES = {"dask": "distributed", "ideal": "numpy", "mpi": "mpi4py", "pool": "concurrent"}
 
 
 @dataclasses.dataclass

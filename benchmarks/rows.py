@@ -9,6 +9,8 @@ SYSTEMS = {
     "herds": "HERDS",
     "ray": "Ray",
     "dask": "Dask",
+    "pool": "ProcessPool",
+    "ideal": "Ideal",
     "mpi": "mpi4py",
     "scipy": "SciPy",
     "graphblas": "GraphBLAS",
@@ -45,6 +47,7 @@ class Row:
 
 
 RAY, DASK, MPI, SCIPY, GRAPHBLAS = ("ray",), ("dask",), ("mpi",), ("scipy",), ("graphblas",)
+POOL, IDEAL = ("pool",), ("ideal",)
 
 ROWS = (
     Row("independent", "independent x + 1, registered", RATE, RAY, 50, 100),
@@ -59,6 +62,16 @@ ROWS = (
     Row("map", "Python function over 1M keys", RATE, RAY, 1000, 2000, "independent"),
     Row("large-in", "256 MiB put, read by a kernel", BANDWIDTH, RAY + DASK, 1, 2),
     Row("large-out", "256 MiB made, then fetched", BANDWIDTH, RAY + DASK, 1, 2),
+    Row("executor", "submit x + 1, then each result", RATE, POOL, 3, 5),
+    Row("executor-chunks", "map in chunks of 1,000", RATE, POOL, 1, 2),
+    Row("executor-latency", "submit one, wait for it", MICROSECONDS, POOL, 0.5, 1),
+    Row("executor-large", "32 MiB in, 32 MiB out", BANDWIDTH, POOL, 1, 2),
+    Row("uneven", "500 tasks, log-normal times", SECONDS, IDEAL, 0.91, 0.95),
+    Row("turning", "450 quick tasks, then 50 slow", SECONDS, IDEAL, 0.91, 0.95),
+    Row("dask-fine", "x + x.T in 900 small chunks", SECONDS, DASK, 5, 8),
+    Row("dask-matmul", "2,400 square, in 4 x 4 blocks", SECONDS, DASK, 1, 1.5),
+    Row("dask-rechunk", "275 MiB, rows to columns", SECONDS, DASK, 1, 1.5),
+    Row("dask-groupby", "16M rows in 10k groups", SECONDS, DASK, 1, 1.5),
     Row("start-up", "import to first result", SECONDS, DASK, 2, 3),
     Row("idle-memory", "PSS of the child processes", MEMORY, DASK, 1, 2),
     Row("scatter_add", "10M updates, 1M slots per PE", SECONDS, MPI, 2.5, 3.2),

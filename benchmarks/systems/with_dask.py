@@ -6,11 +6,12 @@ import uuid
 
 from distributed import Client
 
-from benchmarks import work
+from benchmarks import dask_graphs, work
 from benchmarks.harness import Stopwatch, Suite, check
 from benchmarks.rows import NPES
 
 suite = Suite()
+dask_graphs.add_rows(suite, lambda client: client)
 
 
 @suite.row("independent", 500)

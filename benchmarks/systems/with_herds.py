@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 
 import numpy as np
 
 import herds
-from benchmarks import graphs, work
+from benchmarks import dask_graphs, executors, graphs, work
 from benchmarks.harness import Stopwatch, Suite, check
 from benchmarks.rows import NPES
 from examples.randperm import randperm_by_darts
@@ -16,6 +17,8 @@ from herds import apps, sparse
 from herds.sparse.spmd import interleave
 
 suite = Suite()
+executors.add_rows(suite, functools.cache(lambda cluster: cluster.executor()))
+dask_graphs.add_rows(suite, lambda cluster: cluster.get)
 _serials = itertools.count()
 
 
