@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from herds_proto.values import FileStore, freeze, spares, thaw
+from herds_proto.values import FileStore, disk, freeze, spares, thaw
 
 SMALL, STREAMED = 300_000, 5_000_000  # Elements: one thread writes the first, two the second.
 
@@ -37,6 +37,22 @@ def test_the_next_value_takes_the_file(node, count, change, by_client):
     assert large.verify()
     assert np.array_equal(thaw(large), array)
     os.close(pinned)
+
+
+@pytest.mark.parametrize("page_offset", [0, 16, 4000])
+@pytest.mark.parametrize("can_populate", [True, False])
+def test_a_spare_is_written_over_whole_however_it_is_copied(
+    node, monkeypatch, page_offset, can_populate
+):
+    leave_spare(node, STREAMED)
+    if not can_populate:
+        monkeypatch.setattr(disk, "_MADV_POPULATE_WRITE", -1)
+    room = -np.arange(STREAMED + 512)
+    array = room[(page_offset - room.ctypes.data) % 4096 // 8 :][:STREAMED]
+    large = freeze(array, node)
+    assert not node.spares.any
+    assert large.verify()
+    assert np.array_equal(thaw(large), array)
 
 
 def test_a_mapped_file_is_left_alone(node):

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +22,8 @@ from herds_proto.errors import OutOfSpace
 MAP_BYTES_MIN = 1 << 20  # A process gets about 65,000 mappings; smaller files are just read.
 
 _BLOCK_BYTES = 2 << 20  # A huge page.
-_STREAMED_BYTES = 32 << 20  # So long a copy bypasses the cache, and takes half the time.
 _TWO_THREADS_BYTES_MIN = 16 << 20
+_ALIASED_BYTES = 1024
 _MADV_POPULATE_WRITE = 23
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses a file that is larger than memory.
 _MAP_FAILED = -1
@@ -79,6 +78,23 @@ def _map(fd: int, nbytes: int, flags: int) -> NDArray[np.uint8]:
     return np.asarray(_Mapping(address, nbytes))
 
 
+def _advise(pages: NDArray[np.uint8], advice: int) -> bool:
+    lead = pages.ctypes.data % mmap.PAGESIZE
+    return not _libc.madvise(pages.ctypes.data - lead, len(pages) + lead, advice)
+
+
+def _copy(target: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
+    """One long copy bypasses the cache, and takes half the time of many short ones.
+
+    It takes twice their time, though, if each load seems to the CPU to follow a store to the same
+    place, as it does when the target's offset in its page is just past the source's.
+    """
+    is_aliased = 0 < (target.ctypes.data - source.ctypes.data) % mmap.PAGESIZE < _ALIASED_BYTES
+    step = _BLOCK_BYTES if is_aliased else len(source)
+    for start in range(0, len(source), step):
+        target[start : start + step] = source[start : start + step]
+
+
 class Draft:
     """A file of a known size that is being written and checksummed."""
 
@@ -102,16 +118,18 @@ class Draft:
         view = memoryview(piece)
         with space_checked(self.nbytes):
             if len(view) < _TWO_THREADS_BYTES_MIN:
-                for offset, block in self._blocks(view, _BLOCK_BYTES):
+                for offset, block in self._blocks(view):
                     self._write(offset, block)
                     self._checksum.update(block)  # It is in cache, and so almost free.
+            elif self._has_pages:
+                self._overwrite(view)
             else:
-                self._write_on_two_threads(view)
+                self._fill(view)
         self._written += len(view)
 
-    def _blocks(self, view: memoryview, size: int) -> deque[_Block]:
-        """Cut at multiples of `size` in the file, since aligned blocks get huge pages."""
-        start = self._written
+    def _blocks(self, view: memoryview) -> deque[_Block]:
+        """Cut at the file's huge pages, which only aligned blocks get."""
+        start, size = self._written, _BLOCK_BYTES
         return deque(
             (max(edge, start), view[max(edge - start, 0) : edge + size - start])
             for edge in range(start - start % size, start + len(view), size)
@@ -122,39 +140,55 @@ class Draft:
             count = os.pwrite(self.fd, block, offset)
             offset, block = offset + count, block[count:]
 
-    def _write_on_two_threads(self, whole: memoryview) -> None:
-        """We work from the front. A helper takes the checksum, and then works from the back.
+    def _fill(self, whole: memoryview) -> None:
+        """We write from the front. A helper takes the checksum, and then works from the back.
 
-        Writes to one file take turns, so the helper copies into a mapping. So do we if the file
-        has its pages already; new ones would first be zeroed, which a write spares us.
+        Writes to one file take turns, so the helper copies into a mapping, although the kernel
+        zeroes those pages first.
         """
-        blocks = self._blocks(whole, _STREAMED_BYTES if self._has_pages else _BLOCK_BYTES)
-        os.ftruncate(self.fd, self.nbytes)
-        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
-        _libc.madvise(pages.ctypes.data, self.nbytes, mmap.MADV_HUGEPAGE)
-        copy = partial(self._copy, pages)
+        blocks, pages = self._blocks(whole), self._map()
 
-        def help_out() -> None:
-            self._checksum.update(whole)
-            _drain(blocks.pop, copy)
+        def copy(offset: int, block: memoryview) -> None:
+            target = pages[offset : offset + len(block)]
+            if _advise(target, _MADV_POPULATE_WRITE):
+                target[:] = block
+                _advise(target, mmap.MADV_DONTNEED)  # Or it would count as our memory.
+            else:
+                self._write(offset, block)
 
         with ThreadPoolExecutor(1, "herds-copy") as helper:
-            helped = helper.submit(help_out)
+            summed = helper.submit(self._checksum.update, whole)
+            helped = helper.submit(_drain, blocks.pop, copy)
             try:
-                _drain(blocks.popleft, copy if self._has_pages else self._write)
+                _drain(blocks.popleft, self._write)
             finally:
                 blocks.clear()
+            summed.result()
             helped.result()
 
-    def _copy(self, pages: NDArray[np.uint8], offset: int, block: memoryview) -> None:
-        lead = offset % mmap.PAGESIZE
-        extent = pages.ctypes.data + offset - lead, len(block) + lead
-        # A full disk fails this call, where a page fault would be a SIGBUS.
-        if _libc.madvise(*extent, _MADV_POPULATE_WRITE):
-            return self._write(offset, block)
-        pages[offset : offset + len(block)] = block
-        _libc.madvise(*extent, mmap.MADV_DONTNEED)  # Or it would count as our memory.
-        return None
+    def _overwrite(self, whole: memoryview) -> None:
+        """We copy. A helper takes the checksum, and unmaps the pages after we have gone on."""
+        target = self._map()[self._written :][: len(whole)]
+        front, back = np.array_split(target, 2)
+        helper = ThreadPoolExecutor(1, "herds-copy")
+        try:
+            populated = helper.submit(_advise, back, _MADV_POPULATE_WRITE)
+            summed = helper.submit(self._checksum.update, whole)
+            if _advise(front, _MADV_POPULATE_WRITE) and populated.result():
+                _copy(target, np.asarray(whole))
+            else:
+                self._write(self._written, whole)
+            summed.result()
+            helper.submit(_advise, target, mmap.MADV_DONTNEED)
+        finally:
+            helper.shutdown(wait=False)
+
+    def _map(self) -> NDArray[np.uint8]:
+        """Populate a page before writing it: a full disk fails that call, but is else a SIGBUS."""
+        os.ftruncate(self.fd, self.nbytes)
+        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
+        _advise(pages, mmap.MADV_HUGEPAGE)
+        return pages
 
     def digest(self) -> str:
         if self._written != self.nbytes:

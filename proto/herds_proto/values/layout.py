@@ -43,6 +43,8 @@ Part = bytes | Array
 
 ARRAY, SCALAR, COMPLEX, _PICKLE, _SECTIONS = b"AGCPQ"
 _ALIGNMENT = 16
+_PAGE_BYTES = 4096
+_PAGE_ALIGNED_BYTES_MIN = 16 << 20  # A long copy is fastest to the start of a page.
 _PREFIX = struct.Struct("<BI")
 
 
@@ -131,7 +133,8 @@ def _format(kind: int, dtype: DType, shape: tuple[int, ...]) -> bytes | None:
     if description is None:
         return None
     text = json.dumps([description, shape], separators=(",", ":")).encode()
-    offset = _aligned(_PREFIX.size + len(text))
+    is_long = dtype.itemsize * math.prod(shape) >= _PAGE_ALIGNED_BYTES_MIN
+    offset = _aligned(_PREFIX.size + len(text), _PAGE_BYTES if is_long else _ALIGNMENT)
     return (_PREFIX.pack(kind, offset) + text).ljust(offset)
 
 
@@ -173,8 +176,8 @@ def _extents(blob: Blob) -> list[slice]:
     return extents
 
 
-def _aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT
+def _aligned(offset: int, alignment: int = _ALIGNMENT) -> int:
+    return offset + -offset % alignment
 
 
 def _write_text(text: str) -> bytes:
