@@ -48,7 +48,8 @@ def _forest(ends: Indices, n: int) -> tuple[Indices, Indices]:
     halo = Halo.of(ends, n)
     everyone = np.arange(len(halo.vertices), dtype=np.uint32)
     least = everyone.copy()
-    loops.unite(*np.split(halo.places, 2), least)
+    tails, heads = np.split(halo.places, 2)
+    loops.unite(tails, heads, least)
     children = np.flatnonzero(least != everyone)
     return halo.vertices[children], halo.vertices[least[children]]
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from herds.program.compiled import compiled
 
 _ONE = np.uint64(1)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def throw(draws: NDArray[np.uint16], first: int, rows: NDArray[Any], fill: NDArray[Any]) -> int:
     """Append `first`, `first + 1`, ... each to a uniformly random row; return the next number.
 
@@ -39,7 +40,7 @@ def throw(draws: NDArray[np.uint16], first: int, rows: NDArray[Any], fill: NDArr
     return dart
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def find_starts(labels: NDArray[np.uint8], cursors: NDArray[np.uint64]) -> None:
     """Set each of the zeroed cursors to the number of labels below its own."""
     for label in labels:
@@ -49,7 +50,7 @@ def find_starts(labels: NDArray[np.uint8], cursors: NDArray[np.uint64]) -> None:
         start, cursors[bucket] = start + cursors[bucket], start
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def drop(
     darts: NDArray[Any], labels: NDArray[np.uint8], cursors: NDArray[np.uint64], out: NDArray[Any]
 ) -> None:
@@ -60,7 +61,7 @@ def drop(
         cursors[labels[i]] = at + _ONE
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def shuffle(items: NDArray[np.int64], draws: NDArray[np.uint32]) -> int:
     """Fisher-Yates from the end, with fewer draws than items; return how many are left to do."""
     left = np.uint64(len(items))

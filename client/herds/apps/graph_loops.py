@@ -5,19 +5,45 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from herds.program.compiled import compiled, prefetch
+from herds.sparse.loops import locate
 
 Offsets = NDArray[np.int64]
 Indices = NDArray[np.uint32]
 Reals = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Links = NDArray[np.uint32 | np.uint64]
 
 _ONE = np.uint64(1)
+_AHEAD = 8  # How many items before its use a random place is prefetched.
+_BLOCK = 256  # Items that are looked up together, so that their cache misses overlap.
 
 
-@njit(cache=True, nogil=True)
+@compiled
+def take_near(
+    pending: Indices, distances: Reals, bound: float, is_pending: Flags
+) -> tuple[Indices, Indices, float]:
+    """The pending slots within the bound; the others, and the least of their distances."""
+    near, far = np.empty_like(pending), np.empty_like(pending)
+    waiting = np.empty(len(pending))
+    for i in range(len(pending)):
+        waiting[i] = distances[pending[i]]
+    count, lowest = np.uint64(0), np.inf
+    for i in range(len(pending)):
+        is_near = waiting[i] <= bound
+        near[count] = far[np.uint64(i) - count] = pending[i]
+        is_pending[pending[i]] = not is_near
+        count += np.uint64(is_near)
+        lowest = min(lowest, np.inf if is_near else waiting[i])
+    return near[:count], far[: np.uint64(len(pending)) - count], lowest
+
+
+@compiled
 def relax(
     slots: Indices,
     distances: Reals,
@@ -25,43 +51,75 @@ def relax(
     places: Indices,
     weights: Reals,
     best: Reals,
-    is_listed: Flags,
     improved: Indices,
-) -> int:
+) -> Indices:
     """Lower `best` along the edges of `slots`, which weigh 1 if `weights` is empty.
 
-    Lists the places that improved, each once, and returns how many.
+    Returns the places that improved, each once. Their `best` is left negative to say so.
     """
-    count = np.uint64(0)
-    for slot in slots:
+    count, last = np.uint64(0), len(slots) - 1
+    for i in range(len(slots)):
+        far, soon = slots[min(i + 2 * _AHEAD, last)], slots[min(i + _AHEAD, last)]
+        prefetch(offsets, far)
+        prefetch(distances, far)
+        for entry in (offsets[soon], offsets[soon + _ONE] - 1):
+            prefetch(places, entry)
+            prefetch(weights if len(weights) else best, entry if len(weights) else 0)
+        following = slots[min(i + 2, last)]
+        for entry in range(np.uint64(offsets[following]), np.uint64(offsets[following + _ONE])):
+            prefetch(best, places[entry])
+        slot = slots[i]
+        base = distances[slot]
         for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + _ONE])):
             place = places[entry]
-            distance = distances[slot] + (weights[entry] if len(weights) else 1.0)
-            is_better = distance < best[place]
-            best[place] = min(best[place], distance)
+            distance, known = base + (weights[entry] if len(weights) else 1.0), best[place]
+            is_better = distance < abs(known)
+            best[place] = -distance if is_better else known
             improved[count] = place
-            count += np.uint64(is_better & ~is_listed[place])
-            is_listed[place] |= is_better
-    for place in improved[:count]:
-        is_listed[place] = False
-    return int(np.int64(count))
+            count += np.uint64(is_better & (known > 0))
+    return improved[:count]
 
 
-@njit(cache=True, nogil=True)
+@compiled
+def make_offers(
+    improved: Indices, vertices: Indices, best: Reals, npes: int
+) -> tuple[Offsets, Indices, Reals, float]:
+    """Where each PE's offers end, their slots and distances, and the least. Restores `best`."""
+    targets, found = np.empty_like(improved), np.empty(len(improved))
+    for i in range(len(improved)):
+        targets[i] = vertices[improved[i]]
+        found[i] = best[improved[i]] = -best[improved[i]]
+    cursors = np.zeros(npes + 1, np.int64)
+    for vertex in targets:
+        cursors[locate(vertex, npes)[1] + _ONE] += 1
+    for pe in range(npes):
+        cursors[pe + 1] += cursors[pe]
+    slots, offers, lowest = np.empty_like(targets), np.empty_like(found), np.inf
+    for i in range(len(targets)):
+        slot, owner = locate(targets[i], npes)
+        at = np.uint64(cursors[owner])
+        cursors[owner] += 1
+        slots[at], offers[at], lowest = slot, found[i], min(lowest, found[i])
+    return cursors[:npes], slots, offers, lowest
+
+
+@compiled
 def accept(slots: Indices, offers: Reals, distances: Reals, is_pending: Flags) -> Indices:
     """Take the offers that are better, and return the slots that are newly pending."""
-    fresh, count = np.empty(len(slots), np.uint32), 0
+    fresh, count = np.empty(len(slots), np.uint32), np.uint64(0)
     for i in range(len(slots)):
-        slot = slots[i]
+        slot, later = slots[i], slots[min(i + 2 * _AHEAD, len(slots) - 1)]
+        prefetch(distances, later)
+        prefetch(is_pending, later)
         is_better = offers[i] < distances[slot]
         distances[slot] = min(distances[slot], offers[i])
         fresh[count] = slot
-        count += is_better & ~is_pending[slot]
+        count += np.uint64(is_better & ~is_pending[slot])
         is_pending[slot] |= is_better
     return fresh[:count]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def spread(offsets: Offsets, places: Indices, amounts: Reals, totals: Reals) -> None:
     """Add each row's amount to the total of each of its columns."""
     for slot in range(len(amounts)):
@@ -70,7 +128,7 @@ def spread(offsets: Offsets, places: Indices, amounts: Reals, totals: Reals) -> 
             totals[places[entry]] += amount
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def unite(tails: Indices, heads: Indices, parents: Indices) -> None:
     """Union-find over these edges. Every vertex ends up pointing to the least in its set."""
     for i in range(len(tails)):
@@ -85,59 +143,121 @@ def unite(tails: Indices, heads: Indices, parents: Indices) -> None:
         parents[vertex] = parents[parents[vertex]]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def close_wedges(
     offsets: Offsets,
     columns: Indices,
     their_offsets: Offsets,
     their_columns: Indices,
-    host: np.uint32,
-    npes: np.uint32,
+    host: int,
+    npes: int,
     is_neighbour: NDArray[np.uint8],
-    spans: NDArray[np.uint64],
 ) -> int:
     """Count the paths i, j, k with an edge (i, k), where i is ours and j is PE `host`'s."""
-    closed = 0
-    for row in range(len(offsets) - 1):
-        start, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
-        # Looking up all of the row's spans first lets their cache misses overlap.
+    closed, first, height = 0, 0, len(offsets) - 1
+    spans = np.empty((0, 2), np.uint64)
+    ends = np.empty(_BLOCK, np.uint64)
+    for first in range(0, height, _BLOCK):
+        block = offsets[first : first + _BLOCK + 1]
+        if len(spans) <= block[-1] - block[0] + _AHEAD:
+            spans = np.zeros((2 * (block[-1] - block[0] + _AHEAD), 2), np.uint64)
         found = np.uint64(0)
-        for entry in range(start, end):
-            column = columns[entry]
-            is_neighbour[column] = 1
-            slot = np.uint32(column // npes)
-            spans[found, 0] = slot
-            found += np.uint64(column - slot * npes == host)
+        for row in range(len(block) - 1):
+            for entry in range(np.uint64(block[row]), np.uint64(block[row + 1])):
+                spans[found, 0], owner = locate(columns[entry], npes)
+                found += np.uint64(owner == np.uint64(host))
+            ends[row] = found
         for i in range(found):
             slot = spans[i, 0]
             spans[i, 0], spans[i, 1] = their_offsets[slot], their_offsets[slot + _ONE]
-        for i in range(found):
-            for entry in range(spans[i, 0], spans[i, 1]):
-                closed += is_neighbour[their_columns[entry]]
-        for entry in range(start, end):
-            is_neighbour[columns[entry]] = 0
+        found = np.uint64(0)
+        for row in range(len(block) - 1):
+            if found == ends[row]:
+                continue
+            mine = columns[block[row] : block[row + 1]]
+            for column in mine:
+                is_neighbour[column] = 1
+            for i in range(found, ends[row]):
+                prefetch(their_columns, spans[i + np.uint64(_AHEAD), 0])
+                prefetch(their_columns, spans[i + np.uint64(_AHEAD), 1] - _ONE)
+                for entry in range(spans[i, 0], spans[i, 1]):
+                    closed += is_neighbour[their_columns[entry]]
+            found = ends[row]
+            for column in mine:
+                is_neighbour[column] = 0
     return closed
 
 
-@njit(cache=True, nogil=True)
-def strike(
-    places: Indices,
-    vertices: Indices,
-    offsets: Offsets,
-    slots: Indices,
-    left: NDArray[np.uint32],
-    single: Indices,
-) -> int:
-    """Take these columns out of the rows that have them; list the rows that are down to one.
+@compiled
+def link_columns(
+    offsets: Offsets, columns: Indices, heads: Links, links: Links, left: Indices
+) -> None:
+    """Chain each column's entries from its head: `links[entry + 1]` is (row, next link or 0).
 
-    A row's `left` is the number of its remaining columns and their exclusive or.
+    A row's `left` is the number of its columns and their exclusive or.
     """
-    count = np.uint64(0)
-    for place in places:
-        for entry in range(np.uint64(offsets[place]), np.uint64(offsets[place + _ONE])):
-            slot = slots[entry]
-            left[slot, 0] -= 1
-            left[slot, 1] ^= vertices[place]
-            single[count] = slot
-            count += np.uint64(left[slot, 0] == 1)
-    return int(np.int64(count))
+    last = np.uint64(len(columns) - 1)
+    for row in range(len(offsets) - 1):
+        mixed = 0
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            prefetch(heads, columns[min(entry + np.uint64(2 * _AHEAD), last)])
+            column, link = columns[entry], entry + _ONE
+            links[link, 0], links[link, 1] = row, heads[column]
+            heads[column] = link
+            mixed ^= column
+        left[row, 0], left[row, 1] = offsets[row + 1] - offsets[row], mixed
+
+
+@compiled
+def peel(
+    columns: Indices, ready: Indices, heads: Links, links: Links, left: Indices, pivots: Indices
+) -> Indices:
+    """Strike out `columns`, and that of each row which is `ready` or so comes down to one.
+
+    Returns these rows, each with its column, in the order in which they came down.
+    """
+    listed = done = np.uint64(0)
+    for row in ready:
+        pivots[listed, 0] = row
+        listed += _ONE
+    while len(columns) or done < listed:
+        chains = np.empty((len(columns) + np.int64(listed - done), 2), links.dtype)
+        for i in range(len(columns)):
+            chains[i, 1] = columns[i]
+        live, wave, listed = np.uint64(len(columns)), range(done, listed), done
+        for i in wave:
+            row = pivots[i, 0]
+            if left[row, 0] == 1:  # Unless it has lost its last column too.
+                pivots[listed, 0], pivots[listed, 1] = row, left[row, 1]
+                chains[live, 1] = left[row, 1]
+                listed, live = listed + _ONE, live + _ONE
+        for i in range(live):
+            chains[i, 0], heads[chains[i, 1]] = heads[chains[i, 1]], 0
+        done, columns = listed, columns[:0]
+        listed = _strike(chains[:live], links, left, pivots, listed)
+    return pivots[:done]
+
+
+@compiled
+def _strike(chains: Links, links: Links, left: Indices, pivots: Indices, listed: Any) -> Any:
+    """Follow all chains, each a link and its column, in step. List the rows left with one."""
+    rows, live = np.empty(len(chains), np.uint32), np.uint64(len(chains))
+    while live:
+        kept = np.uint64(0)
+        for i in range(live):
+            link, column = chains[i, 0], chains[i, 1]
+            chains[kept, 0], chains[kept, 1] = link, column
+            kept += np.uint64(link != 0)
+        live = kept
+        for i in range(live):
+            link = chains[i, 0]
+            rows[i], chains[i, 0] = links[link, 0], links[link, 1]
+            prefetch(left, 2 * np.int64(rows[i]))
+        for i in range(live):
+            row = rows[i]
+            prefetch(links, 2 * np.int64(chains[i, 0]))
+            left[row, 0] -= 1
+            left[row, 1] ^= chains[i, 1]
+            pivots[listed, 0] = row
+            listed += np.uint64(left[row, 0] == 1)
+    return listed

@@ -38,7 +38,7 @@ def row_of(ctx: ProgramContext, graph: Matrix, label: Any) -> int:
     is_text = labels.dtype.hasobject
     wanted = np.array(label, object) if is_text else label  # NumPy's own text drops final NULs.
     slots = np.flatnonzero(labels == wanted) if is_text == isinstance(label, str) else ()
-    row = ctx.allreduce(int(slots[0]) * ctx.npes + ctx.pe if len(slots) else -1, "max")
+    row = ctx.allreduce(next((int(slot) * ctx.npes + ctx.pe for slot in slots), -1), "max")
     if row < 0:
         kind = "text" if is_text else "integers"
         raise ValueError(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from herds.apps.graphs import check_square
 from herds.sparse import spmd
 from herds.sparse.matrix import Matrix
-from herds.sparse.routing import Halo, alltoall
-from herds.sparse.rows import Array, grouped
+from herds.sparse.routing import Halo, by_owner
+from herds.sparse.rows import Array
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -42,10 +42,8 @@ def _pagerank(ctx: ProgramContext, graph: Matrix, damping: float, iterations: in
 
     n, rows = max(graph.shape[0], 1), graph.local_rows()
     halo = Halo.of(rows.columns, n)
-    slots, pes = np.divmod(halo.vertices, np.uint32(ctx.npes))
-    by_pe = grouped(ctx.npes, pes, np.arange(len(pes), dtype=np.uint32))
-    outgoing = np.split(by_pe.columns, by_pe.offsets[1:-1])
-    incoming = alltoall(ctx, [slots[places] for places in outgoing])
+    slots, outgoing = by_owner(halo.vertices, ctx.npes)
+    incoming = ctx.alltoall([slots[places] for places in outgoing])
 
     degrees = rows.lengths()
     dangling, fractions = np.flatnonzero(degrees == 0), damping / np.maximum(degrees, 1)
@@ -56,7 +54,7 @@ def _pagerank(ctx: ProgramContext, graph: Matrix, damping: float, iterations: in
         loops.spread(rows.offsets, halo.places, ranks * fractions, totals)
         before, ranks = ranks, np.full(rows.height, (1 - damping + damping * stranded) / n)
         # Adding in rank order gives the same bits in every run.
-        arrived = alltoall(ctx, [totals.take(places) for places in outgoing])
+        arrived = ctx.alltoall([totals.take(places) for places in outgoing])
         for where, amounts in zip(incoming, arrived, strict=True):
             np.add.at(ranks, where, amounts)
         sums = np.array([ranks.take(dangling).sum(), np.abs(ranks - before).sum()])

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from herds.apps.graphs import check_square, row_of
 from herds.sparse import spmd
 from herds.sparse.matrix import Matrix
-from herds.sparse.routing import Halo, alltoall
-from herds.sparse.rows import Array, Rows, grouped
+from herds.sparse.routing import Halo
+from herds.sparse.rows import Array, Rows
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -35,7 +35,7 @@ def sssp(graph: Matrix, source: int | str, *, delta: float | None = None) -> NDA
 
     A pattern's edges weigh 1. `delta`, the width of a bucket, changes only the speed.
     """
-    if check_square(graph).dtype is not None and graph.dtype.kind == "c":
+    if (dtype := check_square(graph).dtype) is not None and dtype.kind == "c":
         raise TypeError(f"shortest paths need real weights, but {graph.name!r} is {graph.dtype}")
     if delta is not None and not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}")
@@ -79,29 +79,21 @@ def _distances(ctx: ProgramContext, graph: Matrix, rows: Rows, source: Any, delt
     start = row_of(ctx, graph, source)
     halo = Halo.of(rows.columns, graph.shape[0])
     edges = rows.offsets, halo.places, np.empty(0) if rows.values is None else rows.values
-    best, is_listed = np.full(len(halo.vertices), np.inf), np.zeros(len(halo.vertices), np.bool_)
-    improved = np.empty(len(halo.vertices) + 1, np.uint32)
-    halo_slots, halo_pes = np.divmod(halo.vertices, np.uint32(ctx.npes))
-
+    best, room = np.full(len(halo.vertices), np.inf), np.empty(len(halo.vertices) + 1, np.uint32)
     distances, is_pending = np.full(rows.height, np.inf), np.zeros(rows.height, np.bool_)
     pending = np.array([start // ctx.npes] if start % ctx.npes == ctx.pe else [], np.uint32)
     distances[pending] = lowest = 0.0
     width = delta
     while lowest < math.inf:
-        waiting = distances.take(pending)
-        is_near = waiting <= lowest + width
-        near, pending = np.sort(pending.compress(is_near)), pending.compress(~is_near)
-        is_pending[near] = False
+        near, pending, waiting = loops.take_near(pending, distances, lowest + width, is_pending)
         # Nearly empty buckets are taken several at a time.
         is_idle = len(pending) and len(near) < max(_WORTHWHILE_VERTICES, len(pending) // 32)
         width = 2 * width if is_idle else max(delta, width / 2)
 
-        count = loops.relax(near, distances, *edges, best, is_listed, improved)
-        by_pe = grouped(ctx.npes, halo_pes.take(improved[:count]), improved[:count])
-        slots, offers = halo_slots.take(by_pe.columns), best.take(by_pe.columns)
-        lowest = min(offers.min(initial=math.inf), waiting.compress(~is_near).min(initial=math.inf))
-        parts = map(slice, by_pe.offsets[:-1], by_pe.offsets[1:])
-        parcels = alltoall(ctx, [(float(lowest), slots[part], offers[part]) for part in parts])
+        improved = loops.relax(near, distances, *edges, best, room)
+        ends, slots, offers, offered = loops.make_offers(improved, halo.vertices, best, ctx.npes)
+        parts, lowest = map(slice, [0, *ends], ends), min(waiting, offered)
+        parcels = ctx.alltoall([(lowest, slots[part], offers[part]) for part in parts])
 
         lowest = min(parcel[0] for parcel in parcels)
         fresh = [loops.accept(*parcel[1:], distances, is_pending) for parcel in parcels]

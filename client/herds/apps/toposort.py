@@ -2,11 +2,13 @@
 
 The last row of an upper triangular matrix has one entry. So rows with one entry go last, their
 columns are struck out, and that leaves other rows with one entry. A row keeps only the count and
-the exclusive or of its columns, which names the last one.
+the exclusive or of its columns, which names the last one. Each PE goes as far as it can with its
+own rows before the PEs tell one another which columns they have struck.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,8 +17,7 @@ from numpy.typing import NDArray
 from herds.apps.graphs import check_square
 from herds.sparse import spmd
 from herds.sparse.matrix import Matrix
-from herds.sparse.routing import Halo
-from herds.sparse.rows import Array, grouped
+from herds.sparse.rows import Array
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -35,35 +36,33 @@ def _toposort(ctx: ProgramContext, matrix: Matrix) -> Array:
     from herds.apps import graph_loops as loops
 
     n, rows = matrix.shape[0], matrix.local_rows()
-    halo = Halo.of(rows.columns, n)
-    by_column = grouped(len(halo.vertices), halo.places, rows.entry_rows())
-    prefixes = np.zeros(len(rows.columns) + 1, np.uint32)
-    np.bitwise_xor.accumulate(rows.columns, out=prefixes[1:])
-    prefixes = prefixes[rows.offsets]
-    left = np.column_stack([rows.lengths().astype(np.uint32), prefixes[1:] ^ prefixes[:-1]])
+    link = np.uint32 if len(rows.columns) < 2**32 else np.uint64
+    heads, links = np.zeros(n, link), np.empty((len(rows.columns) + 1, 2), link)
+    left, room = np.empty((2, rows.height + 1, 2), np.uint32)
+    loops.link_columns(rows.offsets, rows.columns, heads, links, left)
 
-    pivots, unplaced = np.empty((rows.height, 2), np.uint32), n  # A row and a column each.
-    ready, single = np.flatnonzero(left[:, 0] == 1), np.empty(rows.height + 1, np.uint32)
+    ready = np.flatnonzero(rows.lengths() == 1).astype(np.uint32)
+    struck, found, unplaced = ready[:0], [np.empty((0, 2), np.uint32)], n
     while unplaced:
-        found = np.column_stack([ready * ctx.npes + ctx.pe, left[ready, 1]]).astype(np.uint32)
-        level = np.concatenate(ctx.allgather(found))
-        columns = np.sort(level[:, 1])
-        if not len(level) or (columns[1:] == columns[:-1]).any():
-            raise ValueError(_impossible(matrix, unplaced, columns))
-        unplaced -= len(level)
-        skipped = (ctx.pe - unplaced) % ctx.npes
-        mine = level[skipped :: ctx.npes]
-        pivots[(unplaced + skipped) // ctx.npes :][: len(mine)] = mine
-        count = loops.strike(halo.find(columns), halo.vertices, *by_column[:2], left, single)
-        ready = single[:count]
-        ready = ready[left[ready, 0] == 1].astype(np.int64)
-    return pivots
+        mine = loops.peel(struck, ready, heads, links, left, room)
+        level = ctx.alltoall([mine.copy()] * ctx.npes)
+        if not any(map(len, level)):
+            break
+        found += level
+        unplaced -= sum(map(len, level))
+        others = [pivots[:, 1] for pe, pivots in enumerate(level) if pe != ctx.pe]
+        struck, ready = np.concatenate([ready[:0], *others]), ready[:0]
 
-
-def _impossible(matrix: Matrix, unplaced: int, columns: Array) -> str:
-    if len(columns):
-        shared = columns[np.argmax(columns[1:] == columns[:-1])]
-        reason = f"two rows both need column {shared} for their diagonal entry"
-    else:
+    for pe, pivots in zip(itertools.cycle(range(ctx.npes)), found[1:]):
+        pivots[:, 0] = pivots[:, 0] * ctx.npes + pe
+    pivots = np.concatenate(found)
+    uses = np.bincount(pivots[:, 1], minlength=1)
+    if uses.max() > 1:
+        reason = f"two rows both need column {uses.argmax()} for their diagonal entry"
+    elif unplaced:
         reason = f"none of the {unplaced:,} rows that remain has a single entry left"
-    return f"no permutations make {matrix.name!r} triangular with a full diagonal: {reason}"
+    else:
+        return pivots[::-1][ctx.pe :: ctx.npes]
+    raise ValueError(
+        f"no permutations make {matrix.name!r} triangular with a full diagonal: {reason}"
+    )

@@ -35,9 +35,9 @@ def _triangles(ctx: ProgramContext, graph: Matrix) -> int:
     rows = graph.local_rows()._replace(values=None)
     if not _is_oriented(ctx, rows):
         rows = _oriented(ctx, rows, n)
-    scratch = np.zeros(n, np.uint8), np.empty((rows.lengths().max(initial=0) + 1, 2), np.uint64)
+    marks = np.zeros(n, np.uint8)
     closed = sum(
-        loops.close_wedges(*rows[:2], *theirs[:2], np.uint32(host), np.uint32(ctx.npes), *scratch)
+        loops.close_wedges(*rows[:2], *theirs[:2], host, ctx.npes, marks)
         for host, theirs in visits(ctx, rows, rows.columns, n)
     )
     return ctx.allreduce(int(closed))

@@ -1,7 +1,7 @@
 """Collectives as rounds of dissemination: rank r tells rank r + 1, then r + 2, r + 4 and so on.
 
-Every collective runs the same rounds and every note names its call. So ranks that disagree find
-out instead of waiting for each other, and no rank returns before all have made the same call.
+Every collective starts with the same round and every note names its call. So ranks that disagree
+find out instead of waiting for each other, and no rank returns before all have made the same call.
 """
 
 from __future__ import annotations
@@ -43,22 +43,30 @@ def allgather(traffic: Traffic, call: str, x: Any) -> list[Any]:
     return [pickle.loads(held[(pe - rank) % npes]) for rank in range(npes)]
 
 
+def alltoall(traffic: Traffic, call: str, parcels: Sequence[Any]) -> list[Any]:
+    """The first note that each rank hears is its predecessor's, as in a round of dissemination."""
+    pe, npes = traffic.pe, traffic.npes
+    for distance in range(1, npes):
+        target = (pe + distance) % npes
+        arrays: list[pickle.PickleBuffer] = []
+        rest = memoryview(dumps(parcels[target], arrays.append))
+        traffic.tell(target, call, [rest, *(array.raw() for array in arrays)])
+    arrived = list(parcels)
+    for distance in range(1, npes):
+        source = (pe - distance) % npes
+        rest, *contents = traffic.hear(source, call)
+        copies = [bytearray(content) if content.readonly else content for content in contents]
+        arrived[source] = pickle.loads(rest, buffers=copies)
+    return arrived
+
+
 def allreduce(traffic: Traffic, call: str, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Fold the ranks' values from left to right, which gives all of them the same bits."""
-    pe, npes = traffic.pe, traffic.npes
+    npes = traffic.npes
     if npes <= 2 or type(x) is not np.ndarray or x.size * npes <= _GATHERED_ITEMS_MAX:
         return functools.reduce(combine, allgather(traffic, call, x))
-    # Each rank folds one slice. The barrier checks the call before the pattern departs from it.
-    call = f"{call} in slices"
-    barrier(traffic, call)
-    slices = np.array_split(x.reshape(-1), npes)
-    for rank, piece in enumerate(slices):
-        if rank != pe:
-            traffic.tell(rank, call, [memoryview(dumps(piece))])
-    mine = (
-        slices[pe] if rank == pe else pickle.loads(traffic.hear(rank, call)[0])
-        for rank in range(npes)
-    )
+    call = f"{call} in slices"  # Each rank folds one.
+    mine = alltoall(traffic, call, np.array_split(x.reshape(-1), npes))
     folded = allgather(traffic, call, functools.reduce(combine, mine))
     return np.concatenate(folded).reshape(x.shape)
 

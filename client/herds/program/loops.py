@@ -9,14 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from herds.program.columns import Array
+from herds.program.compiled import compiled
 
 _ONE = np.uint64(1)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def deal(
     indices: Array, first: int, lengths: Array, slots: Array, positions: Array | None, fill: Array
 ) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def deal(
     return len(indices), -1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def add_one_value(local: Array, slots: Array, value: Any) -> int:
     for i in range(len(slots)):
         slot = np.uint64(slots[i])
@@ -60,7 +60,7 @@ def add_one_value(local: Array, slots: Array, value: Any) -> int:
     return len(slots)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def add_values(local: Array, slots: Array, values: Array) -> int:
     for i in range(len(slots)):
         slot = np.uint64(slots[i])
@@ -70,7 +70,7 @@ def add_values(local: Array, slots: Array, values: Array) -> int:
     return len(slots)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def take(source: Array, slots: Array, out: Array) -> int:
     for i in range(len(slots)):
         slot = np.uint64(slots[i])
@@ -80,7 +80,7 @@ def take(source: Array, slots: Array, out: Array) -> int:
     return len(slots)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def put(out: Array, positions: Array, values: Array) -> None:
     for i in range(len(positions)):
         out[positions[i]] = values[i]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from herds.program.mailbox import LETTER_BYTES_MAX, Letter, Mailbox
+from herds.program.mailbox import Letter, Mailbox
 
-_PIECE_BYTES = 1 << 20  # gRPC is fastest at about this size.
+_PIECE_BYTES = 1 << 19  # gRPC is fastest at about this size.
 
 
 class Post:
@@ -23,7 +23,7 @@ class Post:
 
     def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
         sizes = [buffer.nbytes for buffer in buffers]
-        if sum(sizes) <= LETTER_BYTES_MAX:
+        if sum(sizes) <= 2 * _PIECE_BYTES:
             self._mailbox.send(pe, (header, None), buffers)
             return
         self._mailbox.send(pe, (header, sizes))

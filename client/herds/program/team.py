@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -43,6 +43,12 @@ class Team:
     def allgather(self, x: T) -> list[T]:
         """Copies of every rank's `x`, by rank."""
         return self.agree("allgather()", x)
+
+    def alltoall(self, parcels: Sequence[T]) -> list[T]:
+        """Send `parcels[p]` to each rank p; return what each sent here. One's own is not copied."""
+        if len(parcels) != (npes := self._traffic.npes):
+            raise ValueError(f"alltoall needs a parcel for each of {npes} PEs, not {len(parcels)}")
+        return self._together(collectives.alltoall, "alltoall()", parcels)
 
     def allreduce(self, x: T, op: str = "sum") -> T:
         """The sum, min or max of the ranks' numbers or arrays, taken in rank order."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from herds.sparse import spmd, store
-from herds.sparse.routing import collect, lookup, visits
+from herds.sparse.routing import by_owner, lookup, renumbered, transposed, visits
 from herds.sparse.rows import Array, Indices, Rows, batches, compress, spans
 from herds.sparse.store import Header, Name
 
@@ -20,8 +20,8 @@ PRODUCTS_PER_BATCH = 1 << 20
 
 
 def transpose(ctx: ProgramContext, name: Name, matrix: Matrix) -> Header:
-    rows, (height, width) = matrix.local_rows(), matrix.shape
-    mine = collect(ctx, width, rows.columns, rows.entry_rows(ctx.pe, ctx.npes), rows.values)
+    height, width = matrix.shape
+    mine = transposed(ctx, matrix.local_rows(), width)
     return store.save(ctx, name, (width, height), mine, _labels(ctx, matrix))
 
 
@@ -33,15 +33,13 @@ def permute(
     column_order: Array | None,
 ) -> Header:
     rows, (height, width) = matrix.local_rows(), matrix.shape
-    if row_order is None:
-        new_rows = rows.entry_rows(ctx.pe, ctx.npes)
-    else:
-        new_rows = np.repeat(_inverse(ctx, row_order, height, "rows"), rows.lengths())
-    columns = rows.columns
+    if row_order is not None:
+        rows = renumbered(ctx, rows, _inverse(ctx, row_order, height, "rows"))
     if column_order is not None:
-        columns = lookup(ctx, _inverse(ctx, column_order, width, "cols"), columns, width)
-    mine = collect(ctx, height, new_rows, columns, rows.values)
-    return store.save(ctx, name, matrix.shape, mine, None)
+        numbers = _inverse(ctx, column_order, width, "cols")
+        rows = rows._replace(columns=lookup(ctx, numbers, rows.columns, width))
+        rows.sort()  # The values are this PE's private copy.
+    return store.save(ctx, name, matrix.shape, rows, None)
 
 
 def _inverse(ctx: ProgramContext, order: Array, count: int, what: str) -> Indices:
@@ -58,10 +56,10 @@ def _inverse(ctx: ProgramContext, order: Array, count: int, what: str) -> Indice
 
     spmd.agree(ctx, check_range)
     positions = spmd.own_array(ctx, count).astype(np.uint32)
-    slots, pes = np.divmod(order.astype(np.uint32), ctx.npes)
-    slots, sources = ctx.exchange(pes, slots, positions)
+    slots, groups = by_owner(order.astype(np.uint32), ctx.npes)
     inverse = np.full(len(positions), count, np.uint32)
-    inverse[slots] = sources
+    for where, sources in ctx.alltoall([(slots.take(at), positions.take(at)) for at in groups]):
+        inverse.put(where, sources)
     spmd.agree(ctx, check_complete)
     return inverse
 
@@ -134,7 +132,7 @@ def _labels(ctx: ProgramContext, *operands: Matrix) -> Array | None:
     shares = [matrix.local_labels() for matrix in operands if matrix.has_labels]
 
     def check_same() -> None:
-        if not np.array_equal(*shares):
+        if not np.array_equal(shares[0], shares[1]):
             names = " and ".join(repr(matrix.name) for matrix in operands)
             raise ValueError(f"{names} have different labels, so their rows do not line up")
 

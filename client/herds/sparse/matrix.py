@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import herds
+from herds import notebook
 from herds.sparse import algebra, spmd, store
 from herds.sparse.rows import Array, Rows
 from herds.sparse.spmd import Caller
@@ -162,6 +163,17 @@ class Matrix:
         size = f"{self.shape[0]:,} x {self.shape[1]:,}, {self.nnz:,} entries"
         return f"<herds.sparse.Matrix {self.name!r}: {size}, {self._header.dtype or 'pattern'}>"
 
+    def _repr_html_(self) -> str:
+        height, width = self.shape
+        facts = {
+            "Shape": f"{height:,} x {width:,}",
+            "Entries": f"{self.nnz:,}",
+            "Density": f"{100 * self.nnz / (height * width or 1):.3g}%",
+            "Values": self._header.dtype or "none, a pattern",
+            "Rows": "labelled" if self.has_labels else "numbered",
+        }
+        return notebook.card(f"herds.sparse.Matrix {self.name!r}", facts)
+
 
 def open(caller: Caller, name: Name) -> Matrix:
     """The matrix that was stored under `name`, by any client."""
@@ -180,4 +192,4 @@ def _drop(ctx: ProgramContext, name: Name, header: Header) -> None:
         store.remove(ctx, name)
 
     ctx.barrier()  # No rank is still reading.
-    spmd.agree(ctx, lambda: ctx.pe or remove())
+    spmd.once(ctx, remove)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from herds.sparse import spmd
-from herds.sparse.rows import Array, Indices, Rows, compress
+from herds.sparse.rows import Array, Indices, Rows, compress, grouped, moved, outputs
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -33,11 +33,69 @@ def collect(
     return compress(len(spmd.own(ctx, height)), slots, columns, values, duplicates)
 
 
-def alltoall(ctx: ProgramContext, parcels: list[Any]) -> list[Any]:
-    mine, parcels[ctx.pe] = parcels[ctx.pe], None
-    got = [each[ctx.pe] for each in ctx.allgather(parcels)]
-    got[ctx.pe] = mine
-    return got
+class _Parcel(NamedTuple):
+    """Rows on their way to another PE."""
+
+    lengths: Array  # In the narrowest type that holds them.
+    columns: Indices
+    values: Array | None
+
+    @classmethod
+    def of(cls, lengths: Array, columns: Indices, values: Array | None) -> _Parcel:
+        return cls(lengths.astype(np.min_scalar_type(lengths.max(initial=0))), columns, values)
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> _Parcel:
+        return cls.of(rows.lengths(), rows.columns, rows.values)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return None if parts[0] is None else np.concatenate(parts)
+
+
+def transposed(ctx: ProgramContext, rows: Rows, width: int) -> Rows:
+    """This PE's rows of the transpose."""
+    from herds.sparse import loops
+
+    lengths, columns, values = zip(*ctx.alltoall(_by_column_pe(rows, ctx.npes)), strict=True)
+    cursors = np.cumsum([0, *map(len, columns[:-1])], dtype=np.uint64)
+    slots, unsorted = _joined(columns), _joined(values)
+    del columns, values
+    offsets = np.zeros(len(spmd.own(ctx, width)) + 2, np.int64)
+    out, order = outputs(len(slots), unsorted)
+    loops.join_columns(spmd.interleave(lengths, np.uint32), slots, cursors, offsets, out, order)
+    return Rows(offsets[:-1], out, moved(unsorted, order))
+
+
+def _by_column_pe(rows: Rows, npes: int) -> list[_Parcel]:
+    from herds.sparse import loops
+
+    lengths = np.empty((npes, rows.height), np.uint32)
+    slots, order = outputs(len(rows.columns), rows.values)
+    ends = loops.split(rows.offsets, rows.columns, lengths, slots, order).tolist()
+    parts = map(slice, [0, *ends], ends)
+    return [
+        _Parcel.of(counts, slots[part], moved(rows.values, order[part]))
+        for counts, part in zip(lengths, parts, strict=True)
+    ]
+
+
+def renumbered(ctx: ProgramContext, rows: Rows, numbers: Indices) -> Rows:
+    """This PE's rows once every row has gone to its number, in a permutation."""
+    slots, groups = by_owner(numbers, ctx.npes)
+    arrived = ctx.alltoall([(slots[each], *_Parcel.of_rows(rows.take(each))) for each in groups])
+    slots, *parts = map(_joined, zip(*arrived, strict=True))
+    del arrived
+    sources = np.empty(len(slots), np.int64)
+    sources[slots] = np.arange(len(slots))
+    return Rows.of(*parts).take(sources)
+
+
+def by_owner(indices: Indices, npes: int) -> tuple[Indices, list[Indices]]:
+    """Each index's slot on its PE; and for each PE, the positions of its indices."""
+    slots = indices // np.uint32(npes)
+    groups = grouped(npes, indices - slots * np.uint32(npes), np.arange(len(slots), dtype="u4"))
+    return slots, np.split(groups.columns, groups.offsets[1:-1])
 
 
 class Halo(NamedTuple):
@@ -52,14 +110,6 @@ class Halo(NamedTuple):
             return cls(np.arange(width, dtype=np.uint32), columns)
         vertices, places = np.unique(columns, return_inverse=True)
         return cls(vertices, places.astype(np.uint32))
-
-    def find(self, vertices: Indices) -> Indices:
-        """The places of those of `vertices` that are here."""
-        count = len(self.vertices)
-        if not count or self.vertices[-1] == count - 1:
-            return vertices[vertices < count]
-        places = np.searchsorted(self.vertices, vertices).clip(max=count - 1)
-        return places[self.vertices[places] == vertices].astype(np.uint32)
 
 
 def lookup(ctx: ProgramContext, share: Array, columns: Indices, width: int) -> Array:
@@ -76,11 +126,14 @@ def visits(
     yield pe, rows
     is_wanted = np.zeros(height, np.bool_)
     is_wanted[wanted] = True
-    requests = alltoall(ctx, [is_wanted[host::npes] for host in range(npes)])
+    requests = ctx.alltoall([np.packbits(is_wanted[host::npes]) for host in range(npes)])
     for distance in range(1, npes):
         guest, host = (pe - distance) % npes, (pe + distance) % npes
-        asked, lengths = requests[guest], rows.lengths()
+        asked, lengths = (
+            np.unpackbits(requests[guest], count=rows.height).view(bool),
+            rows.lengths(),
+        )
         is_most = 2 * lengths.dot(asked) > len(rows.columns)
-        parcels: list[Rows | None] = [None] * npes
-        parcels[guest] = rows if is_most else rows.where(np.repeat(asked, lengths))
-        yield host, alltoall(ctx, parcels)[host]
+        parcels: list[Any] = [None] * npes
+        parcels[guest] = _Parcel.of_rows(rows if is_most else rows.where(asked.repeat(lengths)))
+        yield host, Rows.of(*ctx.alltoall(parcels)[host])

@@ -26,6 +26,12 @@ class Rows(NamedTuple):
     columns: Indices
     values: Array | None = None
 
+    @classmethod
+    def of(cls, lengths: Array, columns: Indices, values: Array | None = None) -> Rows:
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+        return cls(offsets, columns, values)
+
     @property
     def height(self) -> int:
         return len(self.offsets) - 1
@@ -48,11 +54,42 @@ class Rows(NamedTuple):
         values = None if self.values is None else self.values[kept]
         return Rows(np.searchsorted(kept, self.offsets), self.columns[kept], values)
 
+    def take(self, slots: Array) -> Rows:
+        """These rows, in this order."""
+        from herds.sparse import loops
+
+        offsets = Rows.of(self.lengths().take(slots), self.columns).offsets
+        columns, order = outputs(offsets[-1], self.values)
+        loops.take_rows(self.offsets.take(slots), self.columns, offsets, columns, order)
+        return Rows(offsets, columns, moved(self.values, order))
+
+    def sort(self) -> bool:
+        """Sort each row in place, stably, and say whether one repeats a column."""
+        from herds.sparse import loops
+
+        order = np.arange(0 if self.values is None else len(self.values))
+        scratch = np.empty((2, self.lengths().max(initial=0) + loops.RUN), np.uint64)
+        repeats = loops.sort_rows(self.offsets, self.columns, order, scratch)
+        if self.values is not None:
+            self.values[:] = self.values.take(order)
+        return repeats
+
+
+def outputs(count: int, values: Array | None) -> tuple[Indices, NDArray[np.int64]]:
+    """Room for a loop to move `count` entries to, and to note where their values are."""
+    return np.empty(count, np.uint32), np.empty(0 if values is None else count, np.int64)
+
+
+def moved(values: Array | None, order: NDArray[np.int64]) -> Array | None:
+    return None if values is None else values.take(order)
+
 
 def spans(starts: Array, lengths: Array) -> Array:
     """The ranges from each start, of each length, joined."""
     ends = np.cumsum(lengths)
-    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+    joined = np.repeat(starts - ends + lengths, lengths)
+    joined += np.arange(len(joined))
+    return joined
 
 
 def batches(costs: Array, budget: int) -> Iterator[slice]:
@@ -64,32 +101,19 @@ def batches(costs: Array, budget: int) -> Iterator[slice]:
 
 def grouped(height: int, slots: Indices, items: Indices, values: Array | None = None) -> Rows:
     """The entries by slot, and within a slot in their given order."""
-    offsets, columns, order = _group(height, slots, items, values)
-    return Rows(offsets, columns, None if values is None else values[order])
+    from herds.sparse import loops
+
+    offsets, (columns, order) = np.zeros(height + 2, np.int64), outputs(len(items), values)
+    loops.group(slots, items, offsets, columns, order)
+    return Rows(offsets[:-1], columns, moved(values, order))
 
 
 def compress(
     height: int, slots: Indices, columns: Indices, values: Array | None, duplicates: str = "sum"
 ) -> Rows:
     """Entries in any order as rows. Those in one place merge as `duplicates` says."""
-    from herds.sparse import loops
-
-    offsets, columns, order = _group(height, slots, columns, values)
-    scratch = np.empty((2, np.diff(offsets).max(initial=0) + 16), np.uint64)
-    repeats = loops.sort_rows(offsets, columns, order, scratch)
-    rows = Rows(offsets, columns, None if values is None else values[order])
-    return _merge_repeats(rows, duplicates) if repeats else rows
-
-
-def _group(
-    height: int, slots: Indices, items: Indices, values: Array | None
-) -> tuple[Array, Indices, Array]:
-    from herds.sparse import loops
-
-    offsets, out = np.zeros(height + 2, np.int64), np.empty_like(items)
-    order = np.empty(0 if values is None else len(items), np.int64)
-    loops.group(slots, items, offsets, out, order)
-    return offsets[:-1], out, order
+    rows = grouped(height, slots, columns, values)
+    return _merge_repeats(rows, duplicates) if rows.sort() else rows
 
 
 def _merge_repeats(rows: Rows, duplicates: str) -> Rows:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from herds.sparse.rows import Array
 from herds_proto.errors import DuplicateKey, MissingKey, ProgramError
@@ -44,7 +45,7 @@ def _results(caller: Caller, collective: Callable[..., T], args: Sequence[Any]) 
     if caller.pe is not None:
         return [collective(caller, *(a.vector if type(a) is Dealt else a for a in args))]
     try:
-        return cast("Cluster", caller).run(_rank, collective, *args)
+        return caller.run(_rank, collective, *args)
     except ProgramError as error:
         if isinstance(error.__cause__, _REFUSALS):  # The same error as a program would get.
             raise error.__cause__ from None
@@ -56,11 +57,11 @@ def _rank(ctx: ProgramContext, collective: Callable[..., T], *args: Any) -> T:
     return collective(ctx, *(a.vector[mine] if type(a) is Dealt else a for a in args))
 
 
-def interleave(shares: Sequence[Array]) -> Array:
+def interleave(shares: Sequence[Array], dtype: DTypeLike | None = None) -> Array:
     """The vector that was dealt into these shares."""
     if len(shares) == 1:
-        return shares[0]
-    whole = np.empty((sum(map(len, shares)), *shares[0].shape[1:]), shares[0].dtype)
+        return np.asarray(shares[0], dtype)
+    whole = np.empty((sum(map(len, shares)), *shares[0].shape[1:]), dtype or shares[0].dtype)
     for pe, share in enumerate(shares):
         whole[pe :: len(shares)] = share
     return whole

@@ -57,7 +57,7 @@ def save(
     if failure := next(
         filter(None, ctx.allgather(_write(ctx, name, shape[0], rows, labels))), None
     ):
-        spmd.agree(ctx, lambda: ctx.pe or ctx.drop(name))
+        spmd.once(ctx, lambda: ctx.drop(name))
         raise failure
     if ctx.pe == 0:
         ctx.put(_header_key(name), tuple(header))
@@ -134,7 +134,9 @@ def load(ctx: Context, name: Name, header: Header, indices: range) -> Rows:
     if not indices:
         values = None if header.dtype is None else np.empty(0, header.dtype)
         return Rows(np.zeros(1, np.int64), np.empty(0, np.uint32), values)
-    return Rows(*(np.require(part, None, "CAW") for part in (block.offsets, *block.columns)))
+    return Rows(
+        *(np.require(part, None, ["C", "A", "W"]) for part in (block.offsets, *block.columns))
+    )
 
 
 def load_labels(ctx: Context, name: Name, header: Header, indices: range) -> Array:
