@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from herds import notebook
 from herds.calls import Context
 from herds.definitions import Function
 from herds.session import runs
@@ -151,6 +152,14 @@ class Cluster(Context):
     def __repr__(self) -> str:
         state = "closed" if self._session.halt else "open"
         return f"<herds.Cluster: {self.npes} PEs, {state}, {self.peers_file}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.card("herds.Cluster", self._facts())
+
+    def _facts(self) -> dict[str, object]:
+        """Only what is known here: showing an object must not wait for a node."""
+        state = "closed" if self._session.halt else "open"
+        return {"PEs": self.npes, "State": state, "Peers file": self.peers_file}
 
 
 _clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()

@@ -68,7 +68,7 @@ class _Lane:
 
 
 class Dispatcher:
-    """For one thread, apart from `wake`. Leaving its block withdraws all jobs and frees all keys."""
+    """For one thread, apart from `wake`. Leaving its block withdraws its jobs and frees its keys."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class Job:
         self.pe = -1
         self.addresses: list[
             Address
-        ] = []  # Its kernel's key; then, if it has several, each output.
+        ] = []  # Its kernel's key, and each of several outputs'.
 
 
 class Source(Protocol):
