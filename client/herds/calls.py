@@ -39,12 +39,18 @@ class Context(Definitions):
         pe: int | None = None,
         wait: bool = False,
         timeout: float | None = None,
+        progress: bool = False,
     ) -> Any:
         """Evaluate what is needed, and return a private copy of the value or values.
 
         `wait` also waits for keys that nobody has defined yet. After `timeout` seconds, or Ctrl-C,
-        the work is withdrawn.
+        the work is withdrawn. `progress` draws a bar, on a terminal or in a notebook.
         """
+        if progress:
+            from herds.progress import progress_bar
+
+            with progress_bar(self._session):
+                return self.fetch(key, pe=pe, wait=wait, timeout=timeout)
         session = self._session
         wanted: defaultdict[int, list[Address]] = defaultdict(list)
         owners: list[Any] = []

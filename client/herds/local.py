@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from herds import notebook
 from herds_proto.address import SOCKET_PATH_BYTES_MAX
 from herds_proto.errors import ConfigError
 from herds_proto.sizes import parse_bytes
@@ -46,12 +47,13 @@ def local(
         raise ValueError(f"npes must be at least 1, not {npes}")
     if node_timeout is not None and not 0 < node_timeout < math.inf:
         raise ValueError(f"node_timeout must be a positive number of seconds, not {node_timeout}")
-    nodes = LocalNodes(
-        npes,
-        data_dir=None if data_dir is None else Path(data_dir).expanduser().absolute(),
-        memory_limit=None if memory_limit is None else parse_bytes(memory_limit),
-        node_timeout=node_timeout,
-    )
+    limit = None if memory_limit is None else parse_bytes(memory_limit)
+    directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
+    if directory and notebook.shell():
+        from herds.local_cluster import make_way
+
+        make_way(directory)
+    nodes = LocalNodes(npes, data_dir=directory, memory_limit=limit, node_timeout=node_timeout)
     try:
         from herds.local_cluster import LocalCluster
 
@@ -72,6 +74,7 @@ class LocalNodes:
         memory_limit: int | None,
         node_timeout: float | None,
     ) -> None:
+        self.data_dir = data_dir
         self._npes = npes
         self._owner = os.getpid()
         self._run_dir = Path(tempfile.mkdtemp(prefix="herds-")).absolute()

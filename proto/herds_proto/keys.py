@@ -50,6 +50,9 @@ class KeyRange:
         object.__setattr__(self, "namespace", check_field(self.namespace, "namespace"))
         object.__setattr__(self, "version", check_field(self.version, "version"))
 
+    def __repr__(self) -> str:
+        return f"KeyRange({self.namespace!r}, {self.range!r}, {self.version!r})"
+
     def __len__(self) -> int:
         return len(self.range)
 
@@ -92,7 +95,8 @@ class Ref:
         return Ref, tuple(self)
 
     def __repr__(self) -> str:
-        return f"Ref({self.key!r}, pe={self.pe})"
+        key = self.key
+        return f"Ref({key if isinstance(key, KeyRange) else tuple(key)!r}, pe={self.pe})"
 
 
 def check_field(value: Any, name: str) -> Field:

@@ -45,7 +45,7 @@ class CountWork(Query):
 
 
 class ReadLog(Query):
-    """Gives a `LogPage` of at most the last `limit` lines after a place that an earlier one gave."""
+    """Gives a `LogPage` of the last `limit` lines after the end of an earlier one."""
 
     limit: int
     epoch: int = 0

@@ -51,8 +51,7 @@ class Calls:
         if self.open or self._held or self.inbox.files:
             self._withdraw()
         if self._dropped_lines:
-            dropped, self._dropped_lines = self._dropped_lines, 0
-            self.session.on_output(Output([], dropped))
+            self.show_dropped()
 
     def start_over(self) -> None:
         """Withdraw all calls, and forget their replies. The deadline stays."""
@@ -119,12 +118,20 @@ class Calls:
             elif isinstance(reply, ops.Spawned | ops.Unsettled):
                 self.on_progress(reply)
             elif isinstance(reply, ops.Printed):
-                self._dropped_lines += reply.output.dropped
-                if reply.output.lines:
-                    self.session.on_output(Output(reply.output.lines))
+                self.show(reply.output)
             elif isinstance(reply, BaseException):
                 raise reply
         return True
+
+    def show(self, output: Output) -> None:
+        self._dropped_lines += output.dropped
+        if output.lines:
+            self.session.on_output(Output(output.lines))
+
+    def show_dropped(self) -> None:
+        dropped, self._dropped_lines = self._dropped_lines, 0
+        if dropped:
+            self.session.on_output(Output([], dropped))
 
     def timed_out(self) -> Timeout:
         subject = "a value"

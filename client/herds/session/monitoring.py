@@ -22,7 +22,7 @@ def ask(
     answer: type[T],
     timeout: float = PATIENCE_S,
 ) -> tuple[dict[int, T], dict[int, HerdsError]]:
-    """Put a query to every PE, or its own to each of some. Gives the answers, and who is missing."""
+    """Put one query to all PEs, or its own to each of some. Gives answers, and who is missing."""
     queries = query if isinstance(query, Mapping) else dict.fromkeys(range(session.npes), query)
     pieces, missing = poll_each(
         session, {pe: (ops.Monitor, own) for pe, own in queries.items()}, timeout

@@ -135,6 +135,8 @@ class Dispatcher:
             self._handle(reply)
             for _ in range(replies.qsize()):
                 self._handle(replies.get())
+            if self.is_idle:
+                self._calls.show_dropped()
         now = self._now()
         for lane in self._lanes:
             if lane.late_at <= now and replies.empty():
@@ -261,6 +263,8 @@ class Dispatcher:
                 self._vanished(lane, reply.addresses)
             case ops.Unsettled():
                 self._fail(reply.addresses, reply.fault)
+            case ops.Printed():
+                self._calls.show(reply.output)
             case ops.Failure():
                 del self._calls.open[call]
                 self._lose(lane, reply.fault.error())

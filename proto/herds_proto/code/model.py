@@ -31,6 +31,9 @@ class Registered(Sealed):
     def essence(self) -> object:
         return self.code.id, self.captures
 
+    def __repr__(self) -> str:
+        return f"<herds function {self.code.name!r}, code {self.code.id % 2**64:016x}>"
+
 
 class Holes(NamedTuple):
     """Where a function's captures go, in this order."""

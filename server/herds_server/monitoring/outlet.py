@@ -45,9 +45,10 @@ class Outlet:
                     # One byte over the limit shows that it was cut.
                     origin = origin or (job.origin() if self._has_room() else "")
                     self._unended[source] = job, subject, origin, text[: LINE_BYTES_MAX + 1]
-                elif text or piece != b"\r":  # A progress bar starts each line by returning.
-                    if output := self._admit(job, subject, len(text)):
-                        output.lines.append(self._line(source, origin or job.origin(), text))
+                elif piece == b"\r":  # A progress bar starts each line so.
+                    continue
+                elif output := self._admit(job, subject, len(text)):
+                    output.lines.append(self._line(source, origin or job.origin(), text))
             self._stir()
 
     def log(self, job: Job, record: logging.LogRecord) -> None:
