@@ -32,7 +32,7 @@ class _Seconds(click.ParamType[float]):
         with contextlib.suppress(ValueError):
             if float(value) >= 0:
                 return float(value)
-        self.fail(f"{value!r} is not a number of seconds", param, ctx)
+        raise click.BadParameter(f"{value!r} is not a number of seconds")
 
 
 class _Key(click.ParamType[herds.Key | herds.KeyRange]):
