@@ -38,7 +38,7 @@ def randperm(caller: Caller, n: int, permutation: ArrayLike) -> bool:
 
 def same(matrix: Matrix, copy: Matrix) -> bool:
     """For a matrix that was written to a file and read back."""
-    return permute(matrix, None, None, copy)
+    return permute(matrix, None, None, copy) and _holds(matrix.caller, _same_labels, matrix, copy)
 
 
 def transpose(matrix: Matrix, result: Matrix) -> bool:
@@ -91,6 +91,10 @@ def _on_all(ctx: ProgramContext, check: Callable[..., Any], *args: Any) -> bool:
 
 def _everywhere(ctx: ProgramContext, holds: Any) -> bool:
     return all(ctx.allgather(bool(holds)))
+
+
+def _same_labels(ctx: ProgramContext, matrix: Matrix, copy: Matrix) -> bool:
+    return bool(matrix.local_labels().tolist() == copy.local_labels().tolist())
 
 
 def _entries(ctx: ProgramContext, matrix: Matrix) -> tuple[Array, Array, Array]:
