@@ -121,6 +121,8 @@ class Cluster(Context):
             return
         atexit.unregister(self._close_at_exit)
         try:
+            for evict in list(session.tenants):
+                evict(HerdsError("this cluster has been closed"))
             session.sync(self._flush_timeout)
             session.say_goodbye(_GOODBYE_S)
             session.raise_refusal()

@@ -62,6 +62,7 @@ class Session:
         self.lock = threading.Lock()
         self.lines: dict[int, Line] = {}
         self.inboxes: set[Inbox] = set()
+        self.tenants: set[Callable[[HerdsError], None]] = set()  # How to end each lease's work.
         self.on_break: Callable[[Fault], None] = lambda fault: None
         self.on_output: Callable[[Output], object] = lambda output: None  # On the waiting thread.
         self.halt: Callable[[], BaseException] | None = None

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import secrets
+import threading
 from dataclasses import dataclass, field
 from queue import Empty
 from typing import Any, NamedTuple, Self
@@ -29,8 +30,10 @@ from herds_proto.ops import Builtin, Options, Transform
 
 _LATE_S = 0.04
 _WINDOW_MAX = 4096
+_RESERVE_MAX = 6
 _RENEWAL_S = 1.0
 _SURVEY_S = 0.02
+_EVICTION_S = 2.0
 
 
 class _Shipment(NamedTuple):
@@ -90,6 +93,8 @@ class Dispatcher:
         self._now = self._session.network.now
         self._renewed_at = self._heard_at = self._now()
         self._stall: Stall | None = None
+        self._left = threading.Event()
+        self._session.tenants.add(self._evict)
 
     def __enter__(self) -> Self:
         self._calls.__enter__()
@@ -103,6 +108,13 @@ class Dispatcher:
         for lane in self._lanes:
             if lane.has_lease:
                 self._tell(lane, ops.Release(ops.Selection([], [self._namespace])))
+        self._session.tenants.discard(self._evict)
+        self._left.set()
+
+    def _evict(self, reason: HerdsError) -> None:
+        """From another thread, so that no job follows the session's goodbye."""
+        self._calls.inbox.replies.put(reason)
+        self._left.wait(_EVICTION_S)
 
     @property
     def jobs(self) -> list[Job]:
@@ -140,7 +152,9 @@ class Dispatcher:
         now = self._now()
         for lane in self._lanes:
             if lane.late_at <= now and replies.empty():
-                self._recall(lane, list(lane.jobs.values())[1:])
+                # While the others have work, it keeps a few to go on with, and fewer each time.
+                reserve = min(len(lane.jobs) // 2, self._source.backlog, _RESERVE_MAX)
+                self._recall(lane, keep=max(reserve, 1))
         if now >= self._renewed_at + _RENEWAL_S:
             self._renew()
 
@@ -148,7 +162,7 @@ class Dispatcher:
         """Have every job that has not started put back."""
         for lane in self._lanes:
             if lane.jobs and lane.shipments:
-                self._recall(lane, list(lane.jobs.values()))
+                self._recall(lane, keep=0)
 
     # Out
 
@@ -219,9 +233,10 @@ class Dispatcher:
         call = self._calls.ask(pe, ops.Collect, addresses, self._sizes)
         lane.shipments[call] = _Shipment(self._now(), weight, lane.finished)
 
-    def _recall(self, lane: _Lane, jobs: list[Job]) -> None:
+    def _recall(self, lane: _Lane, keep: int) -> None:
+        jobs = list(lane.jobs.values())[keep:]
         oldest = next(iter(lane.shipments.values()))
-        lane.window_if_late = max((lane.finished - oldest.finished_before) // 2, 1)
+        lane.window_if_late = max((lane.finished - oldest.finished_before) // 2, keep, 1)
         self._calls.ask(lane.pe, ops.Recall, [address for job in jobs for address in job.addresses])
 
     def _send_releases(self, lane: _Lane) -> None:
