@@ -17,7 +17,7 @@ import herds
 from benchmarks import usage, work
 from benchmarks.harness import Stopwatch, check
 from benchmarks.rows import NPES
-from herds import KeyRange, apps
+from herds import KeyRange
 from tests.cluster.nodes import Nodes
 
 MIB = 1 << 20
@@ -250,16 +250,22 @@ def chunked(size):
         Nodes(Path(directory), NPES, copies=1) as nodes,
         nodes.start().connect() as cluster,
     ):
-        for nbytes, repeats in ((size(256 * MIB), 5), (size(2304 * MIB), 1)):
-            array = work.make_large(nbytes // 8)
+        for nbytes, repeats in ((size(256 * MIB), 5), (size(2048 * MIB + 1), 1)):
+            array = work.make_large(nbytes // 8 + 1).view(np.uint8)[:nbytes]
             with small_fetches(cluster) as waits:
                 trips = [round_trip(cluster, array) for _ in range(repeats)]
             up, across, down = nbytes / np.median(trips, axis=0) / 1e9
             yield (
-                f"{nbytes / MIB:,.0f} MiB: up {up:.2f}, across {across:.2f}, down {down:.2f} GB/s; "
+                f"{nbytes:,} bytes: up {up:.2f}, across {across:.2f}, down {down:.2f} GB/s; "
                 f"small fetches {statistics.median(waits) * 1e3:.1f} ms, "
                 f"at worst {max(waits) * 1e3:.0f} ms"
             )
+
+
+def greet_everybody(ctx):
+    pes = np.arange(ctx.npes)
+    (received,) = ctx.exchange(pes, ctx.pe * ctx.npes + pes)
+    return received
 
 
 @figure
@@ -274,7 +280,8 @@ def sixteen_nodes(size):
         for i in range(len(refs) - 1):
             refs.append(cluster.transform(("sums", i, 0), work.add, refs[2 * i : 2 * i + 2]))
         check(cluster.fetch(refs[-1]) == len(out[:256]) ** 2)
-        work.check_shuffled([apps.randperm(cluster, count, seed=1)], count)
+        received = cluster.run(greet_everybody)
+        check(np.array_equal(received, np.arange(256).reshape(16, 16).T))
     yield f"all results right, in {time.perf_counter() - started:.0f} s with start-up"
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import xxhash
 
-from herds.ranges import ARRAY_CHUNK_KEYS, LIST_CHUNK_KEYS, Placed, Rows, as_range, chunks
+from herds.ranges import Placed, Rows, as_range, chunks, map_chunk_keys
 from herds.session.regions import Region
 from herds_proto import ops
 from herds_proto.blocks import to_plain
@@ -46,7 +46,6 @@ _new = object.__new__
 _Int64 = Annotated[int, msgspec.Meta(ge=INT64_MIN, le=INT64_MAX)]
 _Field = _Int64 | Annotated[str, msgspec.Meta(max_length=FIELD_CHARS_MAX)]
 _NumberedKeys = list[tuple[_Field, _Int64, _Field]]
-_SPREAD_CHUNK_KEYS = 64  # One corrupted element costs its replica the whole chunk's vote.
 
 
 class Definitions(ABC):
@@ -128,6 +127,7 @@ class Definitions(ABC):
         inputs: Iterable[KeyLike | KeyRange] = (),
         *,
         vectorized: bool = False,
+        chunk: int | None = None,
         args: Iterable[Any] = (),
         pe: int | None = None,
         device: str = "cpu",
@@ -138,7 +138,8 @@ class Definitions(ABC):
     ) -> RangeLike:
         """`transform` across equally long ranges, element by element or else block by block.
 
-        A single key among the inputs goes whole to every call.
+        A single key among the inputs goes whole to every call. A PE evaluates and stores up to
+        `chunk` keys together.
         """
         target = self._range(out, pe)
         _require_several(inputs, "inputs")
@@ -146,14 +147,19 @@ class Definitions(ABC):
         ranges = [source for source in sources if isinstance(source, Placed)]
         options = self._options(device, replicas, spread, retries)
         options.mapping = "vectorized" if vectorized else "each"
-        size = ARRAY_CHUNK_KEYS if vectorized else _SPREAD_CHUNK_KEYS if spread else LIST_CHUNK_KEYS
-        if any(source.overlaps(target) for source in ranges):
-            size = 1  # A recurrence: a chunk would wait for itself.
+        size = map_chunk_keys(
+            target, ranges, self.npes, chunk, vectorized=vectorized, spread=spread
+        )
         fn, args = self._frozen(fn, 0), tuple(args)
-        for _, (chunk, *read) in chunks([target, *ranges], self.npes, size):
+        # Arguments may be large, so they are frozen once for each PE and not for each chunk.
+        model = functools.cache(
+            lambda where: self._recipe(where, fn, *_captured(fn), args, options, validate)
+        )
+        for _, ((where, address), *read) in chunks([target, *ranges], self.npes, size):
             spans = (span.address for span in read)
             addresses = tuple(next(spans) if isinstance(s, Placed) else s for s in sources)
-            self._define(chunk.pe, chunk.address, fn, addresses, args, options, validate)
+            recipe = msgspec.structs.replace(model(where), out=address, inputs=addresses)
+            self._emit_recipe(where, recipe)
         return target.handle
 
     def concat(
@@ -312,10 +318,25 @@ class Definitions(ABC):
                         eager = not inputs
                     self._emit(pe, Transform(out, code.id, inputs, args, captures, None, eager))
                     return
+        recipe = self._recipe(pe, fn, code, captures, args, options, validate)
+        recipe.out, recipe.inputs = out, inputs
+        self._emit_recipe(pe, recipe)
+
+    def _recipe(
+        self,
+        pe: int,
+        fn: Function,
+        code: Code | str,
+        captures: tuple[Any, ...],
+        args: Iterable[Any],
+        options: Options | None,
+        validate: Function | None,
+    ) -> Transform:
+        """A recipe for `pe` that has yet to be given its keys."""
         code_id, captures = self._prepared(fn, code, captures, pe)
         args = self._freeze_all(args, pe)
         options = self._completed(options, validate, pe)
-        self._emit_recipe(pe, Transform(out, code_id, inputs, args, captures, options))
+        return Transform(b"", code_id, (), args, captures, options)
 
     def _completed(
         self, options: Options | None, validate: Function | None, pe: int

@@ -153,7 +153,8 @@ def interleave(count: int, pieces: Pieces) -> Block:
     blocks = [block for _, block in pieces]
     if len({_layout(block) for block in blocks}) == 1:
         if isinstance(blocks[0], np.ndarray):
-            array = np.empty((count, *blocks[0].shape[1:]), blocks[0].dtype)
+            # Of the blocks' own class, or a masked array would lose its mask.
+            array = np.empty_like(blocks[0], order="C", shape=(count, *blocks[0].shape[1:]))
             for where, block in pieces:
                 array[where] = block
             return array
@@ -169,8 +170,8 @@ def interleave(count: int, pieces: Pieces) -> Block:
 
 def _layout(block: Any) -> Any:
     """What blocks must share to be joined without changing any value's type."""
-    if type(block) is np.ndarray:
-        return block.dtype, block.shape[1:]
+    if isinstance(block, np.ndarray):
+        return type(block), block.dtype, block.shape[1:]
     if isinstance(block, Ragged):
         return Ragged, *map(_layout, block.columns)
     return (Scalars, block.array.dtype) if isinstance(block, Scalars) else list

@@ -208,6 +208,55 @@ def test_one_key_of_a_lazy_range_evaluates_one_chunk(cluster, ns):
     assert cluster.inspect(keys[0]).state == "lazy"
 
 
+@pytest.mark.parametrize(("count", "chunk", "most"), [(48, None, 1), (3000, 100, 100)])
+def test_a_short_range_has_short_chunks_and_any_size_can_be_asked_for(
+    cluster, ns, count, chunk, most
+):
+    keys = cluster.map(KeyRange(ns, range(count)), lambda: 1, chunk=chunk)
+    assert cluster.fetch(keys[0]) == 1
+    assert cluster.inspect(keys[3 * (most - 1)]).state == "stored"
+    assert cluster.inspect(keys[3 * most]).state == "lazy"
+    assert cluster.fetch(keys) == [1] * count
+
+
+def test_a_map_freezes_its_arguments_once_for_each_pe(cluster, ns):
+    frozen = []
+
+    class Counted:
+        def __reduce__(self):
+            frozen.append(self)
+            return int, (7,)
+
+    keys = cluster.map(KeyRange(ns, range(30)), abs, args=[Counted()], chunk=1)
+    assert cluster.fetch(keys) == [7] * 30
+    assert len(frozen) == cluster.npes
+
+
+def test_a_masked_array_keeps_its_mask(cluster, ns):
+    masked = np.ma.masked_equal(np.arange(30) % 4, 0)
+    keys = cluster.put(KeyRange(ns, range(30)), masked)
+    doubled = cluster.map(KeyRange(ns, range(29), 1), np.add, [keys[1:]] * 2, vectorized=True)
+    assert cluster.fetch(keys).tolist() == masked.tolist()
+    assert cluster.fetch(doubled).tolist() == (2 * masked[1:]).tolist()
+    assert cluster.fetch(cluster.concat((ns, 0, 2), keys)).tolist() == masked.tolist()
+
+
+def test_pandas_objects_are_put_row_by_row_whatever_their_labels(cluster, ns):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame([[1, 2], [3, 4]], index=[1, 0])
+    assert cluster.fetch(cluster.put(KeyRange(ns, range(2)), frame[0])) == [1, 3]
+    rows = cluster.fetch(cluster.put(KeyRange(ns, range(2), 1), frame))
+    assert [list(row) for row in rows] == [[1, 2], [3, 4]]
+    with pytest.raises(TypeError, match="a sequence or an array"):
+        cluster.put(KeyRange(ns, range(2), 2), {1: "a", 0: "b"})
+
+
+def test_a_file_mapped_by_numpy_is_put_as_a_plain_array(cluster, ns, tmp_path):
+    np.save(tmp_path / "rows.npy", BLOCKS["rows"])
+    keys = cluster.put(KeyRange(ns, range(20)), np.load(tmp_path / "rows.npy", mmap_mode="r"))
+    assert_same(cluster.fetch(keys), BLOCKS["rows"])
+
+
 def test_a_range_of_many_chunks(cluster, ns):
     count = 4 * ARRAY_CHUNK_KEYS + 5
     source = cluster.put(KeyRange(ns, range(count)), np.arange(count))

@@ -39,6 +39,12 @@ def test_tcp_nodes_on_one_host_share_one_file_from_the_first_put(tmp_path, monke
         assert first.samefile(second)
 
 
+def test_200_mb_in_a_closure_cross_in_chunks(apart, ns):
+    table = np.arange(25_000_000)
+    assert apart.fetch(apart.transform((ns, 0, 0), lambda: int(table.sum()))) == table.sum()
+    apart.drop(ns)
+
+
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_small_requests_pass_a_large_transfer(apart, ns, monkeypatch, direction):
     halfway, served = threading.Event(), threading.Event()
@@ -121,6 +127,15 @@ def test_a_node_holds_and_joins_twice_its_memory_limit():
     assert all(np.array_equal(row, part(i)) for i, row in enumerate(whole.reshape(count, length)))
 
 
+def test_a_map_makes_more_than_its_node_may_hold():
+    limit, length = 192 * MIB, MIB // 2
+    with herds.local(1, memory_limit=limit) as cluster:
+        with cluster.comm_region():
+            keys = cluster.map(KeyRange("rows", range(64)), lambda: np.ones(length))
+        assert cluster.fetch(keys[-1]).sum() == length
+        assert usage.peak_bytes(cluster) < limit
+
+
 def test_too_many_keys_are_refused_until_some_go():
     with herds.local(1, memory_limit="64MiB") as cluster:
         for i in range(200_000):
@@ -193,4 +208,8 @@ def test_past_a_limit_the_call_is_refused_and_defines_nothing(cluster, ns):
         cluster.transform(key, max, [long] * 50_000)
     with pytest.raises(ValueError, match="limit is 48 MiB"):
         cluster.transform(key, max, args=[bytes(200_000)] * 300)
+    for endless in (KeyRange(ns, range(10**15)), KeyRange(ns, range(-(2**63), 2**63))):
+        for call in (cluster.fetch, cluster.delete, partial(cluster.map, fn=int)):
+            with pytest.raises(ValueError, match="limit is 16,777,216 chunks"):
+                call(endless)
     assert not cluster.contains(key)
