@@ -80,9 +80,19 @@ def test_output_files(app, file, tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["triangles"] == 1
 
 
-def test_an_id_cannot_steer_the_terminal(app, file):
+def test_an_id_cannot_steer_the_terminal(app, file, tmp_path):
     file.write_text("from,to\nx\x1b[2J,y\n")
     assert r"x\x1b[2J" in app("components", file)
+    app("components", file, "-o", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == r'"x\x1b[2J","x\x1b[2J"'
+    assert column(app("components", file, "--json"), "component")["y"] == "x\x1b[2J"
+
+
+def test_the_options_for_unclear_files(app, file):
+    file.write_text("p q r s\n9 é y 0,5\n", "utf-16")
+    form = "--encoding", "utf-16", "--separator", "space", "--header", "--columns", "q,3,s"
+    answer = app("sssp", file, *form, "--ids", "text", "-s", "e\u0301", "--json")
+    assert column(answer, "distance") == {"é": 0, "y": 0.5}
 
 
 def test_randperm(app):

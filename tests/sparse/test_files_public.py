@@ -4,6 +4,7 @@ HERDS_TEST_DATA names a folder with graphs/ (SNAP), mtx/ (LAGraph, fast_matrix_m
 ldbc/ (Graphalytics).
 """
 
+import json
 import os
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+from click.testing import CliRunner
 from scipy.sparse import csgraph
 
 from herds import apps, sparse
+from herds_cli.ctl import herdsctl
 
 DATA = Path(os.environ.get("HERDS_TEST_DATA", ""))
 
@@ -27,6 +30,25 @@ def read(pes, fresh):
     return lambda name, **options: sparse.read(pes, fresh(), DATA / name, **options)
 
 
+@pytest.fixture
+def app(pes):
+    """`herdsctl app`'s answer, with its table as columns."""
+
+    def run(command, name, *options):
+        line = ["--peers", pes.peers_file, "app", command, DATA / name, "--json", *options]
+        result = CliRunner().invoke(herdsctl, list(map(str, line)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        answer = json.loads(result.stdout)
+        rows = answer.pop("results", [{}])
+        return answer | {name: [row[name] for row in rows] for name in rows[0]}
+
+    return run
+
+
+def distances_of(answer):
+    return [np.inf if distance is None else distance for distance in answer["distance"]]
+
+
 @pytest.mark.parametrize(
     ("name", "n", "edges", "loops", "simple", "triangles", "components", "largest"),
     [
@@ -34,7 +56,7 @@ def read(pes, fresh):
         ("facebook_combined.txt", 4039, 88_234, 0, 88_234, 1_612_010, 1, 4039),
     ],
 )
-def test_snap(read, name, n, edges, loops, simple, triangles, components, largest):
+def test_snap(read, app, name, n, edges, loops, simple, triangles, components, largest):
     graph = read(f"graphs/{name}")
     assert (graph.labels.tolist(), graph.nnz) == (list(range(n)), edges)
     assert graph.to_scipy().trace() == loops
@@ -42,6 +64,11 @@ def test_snap(read, name, n, edges, loops, simple, triangles, components, larges
     assert apps.triangles(graph) == triangles
     _, sizes = np.unique(apps.components(graph), return_counts=True)
     assert (len(sizes), sizes.max()) == (components, largest)
+    counted = {"vertices": n, "entries": edges, "triangles": triangles}
+    assert app("triangles", f"graphs/{name}") == counted
+    answer = app("components", f"graphs/{name}", "--undirected")
+    assert (answer["components"], answer["largest"]) == (components, largest)
+    assert (answer["id"], answer["entries"]) == (list(range(n)), 2 * simple + loops)
 
 
 def test_snap_edges_keep_their_direction(read):
@@ -66,12 +93,15 @@ def test_snap_edges_keep_their_direction(read):
         ("bale/sparse100.mm", (100, 100), 196, None),
     ],
 )
-def test_matrices_that_scipy_reads_too(read, name, shape, entries, triangles):
+def test_matrices_that_scipy_reads_too(read, app, name, shape, entries, triangles):
     matrix = read(name)
     assert (matrix.shape, matrix.nnz) == (shape, entries)
     theirs = scipy.sparse.csr_array(scipy.io.mmread(DATA / name))
     assert not (matrix.to_scipy() != theirs).nnz
-    assert triangles is None or apps.triangles(matrix) == triangles
+    if shape[0] == shape[1]:
+        answer = app("triangles", name)
+        assert (answer["vertices"], answer["entries"]) == (shape[0], entries)
+        assert triangles is None or apps.triangles(matrix) == answer["triangles"] == triangles
 
 
 def test_unusual_matrices(read):
@@ -90,10 +120,10 @@ def test_unusual_matrices(read):
     ("name", "n", "entries", "triangles"),
     [("kron_1_3x4x5.mm", 120, 346, 287), ("undirected_flat_100.mm", 100, 1063, 1687)],
 )
-def test_bale_triangles(read, fresh, name, n, entries, triangles):
+def test_bale_triangles(read, app, fresh, name, n, entries, triangles):
     graph = read(f"bale/{name}")
     assert (graph.shape, graph.nnz, graph.tril(fresh(), -1).nnz) == ((n, n), entries, entries)
-    assert apps.triangles(graph) == triangles
+    assert apps.triangles(graph) == app("triangles", f"bale/{name}")["triangles"] == triangles
 
 
 def test_bale_toposort(read, fresh):
@@ -103,16 +133,19 @@ def test_bale_toposort(read, fresh):
     assert apps.checks.toposort(matrix, *apps.toposort(matrix))
 
 
-def test_bale_shortest_paths(read):
+def test_bale_shortest_paths(read, app):
     distances = apps.sssp(read("bale/sparse100.mm"), 2)
     np.testing.assert_allclose(distances, np.loadtxt(DATA / "bale/sparse100.dst")[1:], 1e-14)
     assert np.isfinite(distances).sum() == 81
+    answer = app("sssp", "bale/sparse100.mm", "--source", 3)  # The file counts from 1.
+    assert (distances_of(answer), answer["reached"]) == (distances.tolist(), 81)
+
+
+def reference(name):
+    return np.loadtxt(DATA / f"ldbc/example-directed-{name}")[:, 1]
 
 
 def test_graphalytics(read):
-    def reference(name):
-        return np.loadtxt(DATA / f"ldbc/example-directed-{name}")[:, 1]
-
     graph = read("ldbc/example-directed.e")
     assert graph.nnz == 17
     np.testing.assert_array_equal(graph.labels, np.loadtxt(DATA / "ldbc/example-directed.v"))
@@ -121,3 +154,12 @@ def test_graphalytics(read):
     np.testing.assert_allclose(apps.sssp(graph, 1), reference("SSSP"), 1e-14)
     np.testing.assert_allclose(apps.pagerank(graph, iterations=2), reference("PR"), 1e-14)
     np.testing.assert_array_equal(graph.labels[apps.components(graph)], reference("WCC"))
+
+
+def test_graphalytics_by_command(app):
+    file, hops = "ldbc/example-directed.e", reference("BFS")
+    assert app("bfs", file, "-s", 1)["hops"] == np.where(hops > 1e18, -1, hops).tolist()
+    np.testing.assert_allclose(distances_of(app("sssp", file, "-s", 1)), reference("SSSP"), 1e-14)
+    answer = app("pagerank", file, "--iterations", 2)
+    np.testing.assert_allclose(answer["rank"], reference("PR")[np.array(answer["id"]) - 1], 1e-14)
+    assert app("components", file)["component"] == reference("WCC").tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import secrets
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from herds.sparse import Matrix
 
 Command = Callable[..., Any]
+
+_SEPARATORS = {"tab": "\t", "semicolon": ";", "comma": ",", "bar": "|", "space": " "}
 
 
 def _column_list(ctx: click.Context, _: click.Parameter, text: str | None) -> Any:
@@ -51,7 +54,15 @@ _FILE_OPTIONS = [
     ),
     click.option("--header/--no-header", default=None, help="Whether the first row holds names."),
     click.option("--ids", type=click.Choice(["integer", "text"]), help="How to read the ids."),
+    click.option(
+        "--separator",
+        type=click.Choice(list(_SEPARATORS)),
+        callback=lambda ctx, option, name: _SEPARATORS.get(name),
+        help="What stands between the columns.",
+    ),
+    click.option("--encoding", default="utf-8", show_default=True, help="Such as utf-16, cp1252."),
 ]
+_FORM = ("directed", "columns", "header", "ids", "separator", "encoding")
 _top_option = click.option(
     "--top",
     type=click.IntRange(min=0),
@@ -89,7 +100,7 @@ def _graph_app(*options: Any, weighted: bool = False) -> Callable[[Command], cli
         def command(file: Path, output: Path | None, top: int | None = None, **given: Any) -> None:
             if output and output.is_file() and output.samefile(file):
                 raise click.UsageError("--output would overwrite FILE")
-            form = {name: given.pop(name) for name in ("directed", "columns", "header", "ids")}
+            form = {name: given.pop(name) for name in _FORM}
             run = functools.partial(algorithm, **given)
             deliver(lambda: _on_file(file, run, weighted=weighted, **form), output, top)
 
@@ -238,7 +249,7 @@ def _vertex(graph: Matrix, typed: str | None) -> tuple[Any, Any]:
     if not len(ids):
         raise ValueError("the graph has no vertices")
     if typed is not None:
-        wanted: str | int = typed
+        wanted: str | int = unicodedata.normalize("NFC", typed)
         if not ids.dtype.hasobject:
             with contextlib.suppress(ValueError):
                 wanted = int(typed)

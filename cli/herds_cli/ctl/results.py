@@ -7,6 +7,7 @@ import contextlib
 import csv
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _SHOWN_ROWS = 20
 _BATCH_ROWS = 1 << 16
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 @dataclass
@@ -75,13 +77,17 @@ def _as_text(result: Result, out: TextIO, top: int | None) -> None:
 def _as_csv(result: Result, out: TextIO, top: int | None) -> None:
     from herds.sparse.files.saving import shield
 
+    def inert(text: str) -> str:
+        """Neither a formula for a spreadsheet, nor a command for a terminal that shows the file."""
+        return shield(_CONTROL.sub(lambda control: terminal.printable(control[0]), text))
+
     # Spreadsheets also split at semicolons and tabs, so all text is quoted.
     writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     out.write(",".join(result.table or result.facts) + "\n")
     has_text = any(column.dtype.hasobject for column in result.table.values())
     for batch in result.batches(top) if result.table else [[tuple(result.facts.values())]]:
         if has_text:
-            batch = [tuple(shield(c) if isinstance(c, str) else c for c in row) for row in batch]
+            batch = [tuple(inert(c) if isinstance(c, str) else c for c in row) for row in batch]
         writer.writerows(batch)
 
 

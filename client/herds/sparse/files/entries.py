@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+BLANKS = " "  # As a separator: any run of spaces and tabs.
+SEPARATORS = ("\t", ";", ",", "|", BLANKS)  # Ids are less likely to contain the earlier ones.
 
 
 @dataclass
@@ -21,6 +25,8 @@ class Options:
     columns: Sequence[str | int] | None
     header: bool | None
     ids: str | None
+    separator: str | None
+    encoding: str
 
     def __post_init__(self) -> None:
         for name, allowed in {
@@ -29,9 +35,14 @@ class Options:
             "duplicates": (None, "sum", "min"),
             "header": (None, True, False),
             "ids": (None, "integer", "text"),
+            "separator": (None, *SEPARATORS),
         }.items():
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {value!r:.80}")
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(f"there is no encoding called {self.encoding!r:.80}") from None
         if self.columns is not None:
             if isinstance(self.columns, str) or len(self.columns) not in (2, 3):
                 raise ValueError(

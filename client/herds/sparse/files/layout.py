@@ -14,20 +14,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from herds.sparse.files import headers
-from herds.sparse.files.entries import Options
-from herds.sparse.files.table import BLANKS, TRAILING_COMMENT, Dialect
-from herds.sparse.files.text import COMMENT_MARKS, Chunk, FormatError, TextFile, quoted
+from herds.sparse.files import headers, lookalikes
+from herds.sparse.files.entries import BLANKS, SEPARATORS, Options
+from herds.sparse.files.table import TRAILING_COMMENT, Dialect
+from herds.sparse.files.text import Chunk, FormatError, TextFile, is_comment, quoted
 
 _SAMPLE_LINES = 1000
 _SAMPLE_CHARS = 1 << 18
 _HEAD_LINES = 20  # A header row is looked for among these.
-_SEPARATORS = ("\t", ";", ",", "|", BLANKS)  # Ids are less likely to contain the earlier ones.
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eEdD][+-]?\d+)?", re.A)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|\.\d+)([eEdD][+-]?\d+)?", re.A)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.A)
 _NETWORKX = re.compile(r"\s\{('.*)?\}\s*$")  # Its default is "1 2 {'weight': 0.5}".
 _NETWORKX_REWRITES = [(r"\s\{.*'weight': ([^,}]+).*\}\s*$", r" \1"), (r"\s\{.*\}\s*$", "")]
 
+_ANYWAY = "to read it anyway, set the `ids` option"
 CHOOSE_COLUMNS = "choose the source, target and any weight with the `columns` option"
 
 
@@ -39,6 +39,7 @@ class Layout:
     decimal_comma: bool
     commented_header: bool
     may_start_with_header: bool
+    may_start_with_sizes: bool
 
 
 class Row(NamedTuple):
@@ -47,22 +48,35 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def find(file: TextFile, chunk: Chunk, comment: str, options: Options) -> Layout:
-    """The layout of a file that starts with `chunk`, after comments that end with `comment`."""
+def find(file: TextFile, chunk: Chunk, comments: tuple[str, str], options: Options) -> Layout:
+    """The layout of a file that starts with `chunk`, after the first and last of its `comments`."""
     sample = _sample(file, chunk)
+    konect = lookalikes.konect_kind(comments[0])
+    if not (options.ids or options.columns):
+        if other := lookalikes.other_format(sample[0][1]):
+            raise file.error(f"this looks like {other}, not an edge list; {_ANYWAY}", sample[0][0])
+        if konect == "bip":
+            problem = "the graph is bipartite, so one id stands for a vertex on each side"
+            raise file.error(f"{problem}, and the two would merge; {_ANYWAY}", 1)
     rewrites = _NETWORKX_REWRITES if _NETWORKX.search(sample[0][1]) else []
     for pattern, replacement in rewrites:
         sample = [(line, re.sub(pattern, replacement, text)) for line, text in sample]
-    separator = _separator([text for _, text in sample])
+    separator = options.separator or _separator(file, sample)
     rows = [Row(line, text, split(text, separator)) for line, text in sample]
     table = _Sample(file, [row for row in rows if any(row.cells)], options)
-    names = table.header.cells if table.header else _commented_names(comment, separator, table)
+    names = table.header.cells if table.header else _commented_names(comments[1], separator, table)
+    if konect and not names and table.width == 4:
+        names = ["source", "target", "weight", "timestamp"]
     used = table.columns(names)
 
     plural = "s" * (table.width != 1)
     like = f"{table.width} field{plural}, as on line {table.typical.line}"
     header = table.header.text if table.header else None
     weights = [row.cells[used[2]] for row in table.even_rows] if len(used) == 3 else []
+    if separator == ";" and lookalikes.have_thousands_points(weights):
+        row = next(row for row in table.even_rows if "." in row.cells[used[2]])
+        problem = f"the point in {quoted(row.cells[used[2]])} could mark decimals or thousands"
+        raise file.error(f"{problem}; write it like 1234.5", row.line)
     text_ids = table.has_text_ids(used[:2])
     return Layout(
         Dialect(separator, table.width, like, used, rewrites, header),
@@ -72,6 +86,7 @@ def find(file: TextFile, chunk: Chunk, comment: str, options: Options) -> Layout
         and any("," in w and is_number(w) and not _THOUSANDS.fullmatch(w) for w in weights),
         commented_header=bool(names) and not table.header,
         may_start_with_header=text_ids and table.first_row_in_doubt(used),
+        may_start_with_sizes=not (text_ids or names) and options.header is None,
     )
 
 
@@ -91,9 +106,7 @@ def is_number(cell: str) -> bool:
 def _sample(file: TextFile, chunk: Chunk) -> list[tuple[int, str]]:
     end = chunk.text.find("\n", _SAMPLE_CHARS)
     lines = enumerate(chunk.text[:end].split("\n"), chunk.first_line)
-    data = (
-        (n, text) for n, text in lines if (s := text.strip()) and not s.startswith(COMMENT_MARKS)
-    )
+    data = ((n, text) for n, text in lines if text.strip() and not is_comment(text))
     sample = list(itertools.islice(data, _SAMPLE_LINES))
     for line, text in sample:
         file.check_is_text(re.sub(TRAILING_COMMENT, "", text), line)
@@ -108,7 +121,9 @@ def _starts_with_numbers(cells: Sequence[str]) -> bool:
     return len(cells) > 1 and is_number(cells[0]) and is_number(cells[1])
 
 
-def _separator(lines: list[str]) -> str:
+def _separator(file: TextFile, sample: list[tuple[int, str]]) -> str:
+    lines = [text for _, text in sample]
+
     def merit(separator: str) -> tuple[bool, ...]:
         rows = [split(line, separator) for line in lines]
         only_numbers = _most([len(row) > 1 and all(map(is_number, row)) for row in rows])
@@ -122,7 +137,11 @@ def _separator(lines: list[str]) -> str:
             _most([len(row) > 1 for row in rows]),
         )
 
-    return max(_SEPARATORS, key=merit)
+    best = max(SEPARATORS, key=merit)
+    if best == "," and all(re.fullmatch(r"([^\s,]+\s+){2}-?\d+,\d+\s*", line) for line in lines):
+        problem = "the comma could part two ids or mark decimals; set the `separator` option"
+        raise file.error(problem, sample[0][0])
+    return best
 
 
 def _commented_names(comment: str, separator: str, table: _Sample) -> list[str] | None:
@@ -180,11 +199,12 @@ class _Sample:
 
     def first_row_in_doubt(self, used: Sequence[int]) -> bool:
         """Whether nothing but its ids tells the first row from a header."""
-        if self.header or self.options.header is not None or len(self.rows) < 3:
+        if self.header or self.options.header is not None or len(self.even_rows) < 2:
             return False
         first, *others = self.even_rows
         ids = [row.cells[end] for row in others for end in used[:2]]
-        return not any(map(is_number, first.cells)) and len(set(ids)) < len(ids)
+        is_odd = len(set(ids)) < len(ids) or headers.ends(first.cells) is not None
+        return is_odd and not any(map(is_number, first.cells))
 
     def _named_header(self) -> Row | None:
         """A row with names that we know, or that the caller gave, above any row of numbers."""
@@ -245,6 +265,8 @@ class _Sample:
             row, below = self.rows[:2]
             if len(row.cells) == self.width and _filled(row.cells) > 1:
                 break
+            if _filled(row.cells) > 1 and row.text[0] == below.text[0] == '"':
+                return  # R's header, which has no name for the column of row names.
             set_apart = _filled(row.cells) == 1 or below.line > row.line + 1
             if is_number(row.cells[0]) or not (numeric_ids or set_apart or self.options.header):
                 return
@@ -318,6 +340,8 @@ class _Sample:
         filled = [column for column in others if any(row.cells[column] for row in self.even_rows)]
         if filled not in ([], [2]):
             raise self._unclear(f"{self.width} columns have no names, so the weight could be any")
+        if filled and lookalikes.are_times([row.cells[2] for row in self.even_rows]):
+            raise self._unclear("cannot tell whether the third column holds weights or times")
         return filled
 
     def _unclear(self, problem: str) -> FormatError:

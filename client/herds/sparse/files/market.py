@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from herds.sparse.files.entries import Contents, Entries, Options, Signs
-from herds.sparse.files.table import BLANKS, Dialect, Table
+from herds.sparse.files.entries import BLANKS, Contents, Entries, Options, Signs
+from herds.sparse.files.table import Dialect, Table
 from herds.sparse.files.text import COMMENT_MARKS, TextFile, quoted
 from herds.sparse.rows import SIDE_MAX
 
@@ -32,8 +32,8 @@ _BANNER_WORDS = {
 
 
 def parse(file: TextFile, banner: str, options: Options) -> Contents:
-    if (options.columns, options.header, options.ids) != (None, None, None):
-        raise file.error("the options `columns`, `header` and `ids` are for edge lists only")
+    if (options.columns, options.header, options.ids, options.separator) != (None,) * 4:
+        raise file.error("`columns`, `header`, `ids` and `separator` are options for edge lists")
     reader = _Reader(file, banner)
     if not options.directed and reader.symmetry == "general":
         if reader.shape[0] != reader.shape[1]:

@@ -20,7 +20,7 @@ from herds.sparse import spmd
 from herds.sparse.build import from_coo
 from herds.sparse.files import numbering
 from herds.sparse.files.entries import Contents, Entries, Options, joined
-from herds.sparse.files.text import COMMENT_MARKS, TextFile, open_text
+from herds.sparse.files.text import TextFile, is_comment, open_text
 from herds.sparse.matrix import Matrix, make
 from herds.sparse.rows import Array
 from herds.sparse.spmd import Caller
@@ -56,6 +56,8 @@ def read(
     columns: Sequence[str | int] | None = None,
     header: bool | None = None,
     ids: str | None = None,
+    separator: str | None = None,
+    encoding: str = "utf-8",
 ) -> Matrix:
     """The matrix in a Matrix Market file or an edge list, which only the client or rank 0 opens.
 
@@ -65,10 +67,11 @@ def read(
 
     An edge list's layout is worked out from the file. Where it cannot be, say which `columns`
     (names, or positions from 1) hold the source, the target and any weight, whether there is a
-    `header` row, or whether the `ids` are "integer" or "text". Bad lines raise `FormatError`.
+    `header` row, whether the `ids` are "integer" or "text", or what the `separator` is. Bad lines
+    raise `FormatError`.
     """
     name = herds.KeyRange(name, range(0)).namespace
-    options = Options(directed, weighted, duplicates, columns, header, ids)
+    options = Options(directed, weighted, duplicates, columns, header, ids, separator, encoding)
     namespace = f"sparse staging {secrets.token_hex(8)}"
     with temporary(caller, namespace):
         staged = spmd.once(caller, lambda: _stage(caller, namespace, Path(path), options))
@@ -91,7 +94,7 @@ def temporary(caller: Caller, namespace: str) -> Iterator[None]:
 
 
 def _stage(caller: Caller, namespace: str, path: Path, options: Options) -> _Staged:
-    with open_text(path.expanduser()) as file:
+    with open_text(path.expanduser(), options.encoding) as file:
         contents = _parse(file, options)
         id_dtype = "object" if contents.text_ids else "int64"
         value_dtype = _VALUE_DTYPES[contents.field] if options.weighted else None
@@ -117,13 +120,13 @@ def _stage(caller: Caller, namespace: str, path: Path, options: Options) -> _Sta
 def _parse(file: TextFile, options: Options) -> Contents:
     from herds.sparse.files import edges, market
 
-    comment = ""
+    first_comment = comment = ""
     while (line := file.line()) is not None:
         if market.BANNER.match(line):
             return market.parse(file, line, options)
-        if not line.lstrip().startswith(COMMENT_MARKS):
+        if not is_comment(line):
             break
-        comment = line
+        first_comment, comment = first_comment or line, line
     if line is None:
         raise file.error("the file holds no edges" if comment else "the file is empty")
     if MARKET_SUFFIXES.intersection(suffix.lower() for suffix in file.path.suffixes[-2:]):
@@ -132,7 +135,7 @@ def _parse(file: TextFile, options: Options) -> Contents:
             "the '%%MatrixMarket' banner is missing; if this is an edge list, rename it to .txt",
             file.line_number,
         )
-    return edges.parse(file, line, comment, options)
+    return edges.parse(file, line, (first_comment, comment), options)
 
 
 def _narrow(ids: Array) -> Array:

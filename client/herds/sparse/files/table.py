@@ -17,8 +17,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
+from herds.sparse.files.entries import BLANKS
 from herds.sparse.files.text import (
     COMMENT_MARKS,
+    FAILED_CELL,
     GARBLED,
     NOT_TEXT,
     Chunk,
@@ -27,10 +29,11 @@ from herds.sparse.files.text import (
     quoted,
 )
 
-BLANKS = " "  # As a separator: any run of spaces and tabs.
 COMMENT = r"^\s*(#|%|//)"
 TRAILING_COMMENT = r'\s+(#|%|//)(\s[^"]*)?$'
 
+_QUOTED = r'(?:"[^"]*")+'
+_FORTRAN_EXPONENT = r"([\d.])[dD]([+-]?\d+)$"
 _ROUNDED_FROM = 1e11  # Spreadsheets show a longer integer as 1.23457E+11, and save what they show.
 
 
@@ -97,9 +100,7 @@ class Table:
         try:
             return np.asarray(cells.cast(pa.float64()))
         except pa.ArrowInvalid:
-            cells = pc.replace_substring_regex(
-                cells, r"([\d.])[dD]([+-]?\d+)$", r"\1e\2"
-            )  # Fortran
+            cells = pc.replace_substring_regex(cells, _FORTRAN_EXPONENT, r"\1e\2")
         try:
             return np.asarray(cells.cast(pa.float64()))
         except pa.ArrowInvalid:
@@ -135,10 +136,10 @@ class Table:
             return None
         if dialect.header and dialect.header[0] in text and dialect.header in text:
             return None
+        if '"' in text and ("\t" if dialect.separator == BLANKS else ' "') in text:
+            return None
         if dialect.separator == BLANKS:
             text = text.replace("\t", BLANKS)
-        elif '"' in text and ' "' in text:
-            return None
         try:
             cells = self._split(pa.py_buffer(text.encode()))
         except pa.ArrowInvalid:
@@ -153,6 +154,8 @@ class Table:
         lines = pc.split_pattern(pa.array([chunk.text[:-1]]), "\n").flatten()
         skipped = rf"{COMMENT}|^[\s{re.escape(separator)}]*$"
         keep = pc.invert(pc.match_substring_regex(lines, skipped))
+        if "#" in chunk.text:
+            keep = pc.or_(keep, pc.match_substring_regex(lines, rf"^\s*{FAILED_CELL}"))
         if dialect.header:
             keep = pc.and_(keep, pc.not_equal(lines, dialect.header))
         self._lines = np.flatnonzero(np.asarray(keep)) + chunk.first_line
@@ -167,12 +170,15 @@ class Table:
                 raise self.error(row, NOT_TEXT)
         for pattern, replacement in dialect.rewrites:
             lines = pc.replace_substring_regex(lines, pattern, replacement)
-        if separator == BLANKS:
+        if separator == BLANKS and '"' in chunk.text:
+            lines = pc.replace_substring_regex(lines, rf"\s*({_QUOTED}|\S+)\s*", r"\1 ")
+            lines = pc.utf8_rtrim_whitespace(lines)
+        elif separator == BLANKS:
             words = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lines))
             lines = pc.binary_join(words, BLANKS)
         elif ' "' in chunk.text:  # Arrow sees a quote only right after a separator.
-            opening = rf'(^|{re.escape(separator)}) +"([^"]*)"'
-            lines = pc.replace_substring_regex(lines, opening, r'\1"\2"')
+            field = rf"(^|{re.escape(separator)}) *({_QUOTED})"
+            lines = pc.replace_substring_regex(lines, field, r"\1\2")
         return self._split_lines(lines, written)
 
     def _split_lines(self, lines: pa.Array, written: pa.Array) -> dict[int, pa.Array]:

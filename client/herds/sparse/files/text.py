@@ -8,6 +8,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,16 +21,21 @@ from herds import HerdsError
 CHUNK_CHARS = 1 << 22
 LINE_CHARS_MAX = 1 << 20
 COMMENT_MARKS = ("#", "%", "//")
+# What a spreadsheet saves for a formula that failed. It starts no comment.
+FAILED_CELL = r"#(N/A\b|(REF|VALUE|NUM|NULL|SPILL|CALC|DIV/0)!|NAME\?)"
 _QUOTED_CHARS_MAX = 60
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
     b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
 }
 
 # Bytes that are not UTF-8 become U+FFFD, so that they are an error anywhere but in a comment.
 GARBLED = "\ufffd\0"
-NOT_TEXT = "this is not UTF-8 text; unpack an archive, or save the file as UTF-8 text or CSV"
+NOT_TEXT = (
+    "this is not UTF-8 text; unpack an archive, save a workbook as CSV, or set the `encoding` "
+    "option, as to 'utf-16' or 'cp1252'"
+)
 
 
 class FormatError(HerdsError, ValueError):
@@ -84,27 +90,35 @@ class TextFile:
             raise self.error(NOT_TEXT, line)
 
     def _rest_of_line(self, number: int) -> str:
-        line = self._read(self._stream.readline, LINE_CHARS_MAX)
-        if len(line) == LINE_CHARS_MAX:
+        line = self._read(self._stream.readline, 2 * LINE_CHARS_MAX)
+        if len(line) > LINE_CHARS_MAX:
             self.check_is_text(line, number)
             raise self.error(f"the line is longer than {LINE_CHARS_MAX:,} characters", number)
         return line
 
     def _read(self, read: Callable[[int], str], size: int) -> str:
         try:
-            return read(size)
+            return read(size).replace("\ufeff", "")  # Files that were joined have several BOMs.
+        except UnicodeError as error:
+            raise self.error(f"the `encoding` does not fit ({error})", 1) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise self.error(f"the file is cut short or damaged ({error})") from None
+            where = f" somewhere after line {self.line_number:,}" if self.line_number else ""
+            raise self.error(f"the file is cut short or damaged{where} ({error})") from None
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextFile]:
+def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
     """Open a file or a pipe, compressed or not, with any kind of line end."""
     with path.open("rb") as raw, _progress(path.name, raw) as advance:
         start = raw.peek(8)
         unpack = next((f for magic, f in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-        with io.TextIOWrapper(unpack(raw) if unpack else raw, "utf-8-sig", "replace") as stream:
+        with io.TextIOWrapper(unpack(raw) if unpack else raw, encoding, "replace") as stream:
             yield TextFile(path, stream, advance)
+
+
+def is_comment(line: str) -> bool:
+    line = line.lstrip()
+    return line.startswith(COMMENT_MARKS) and not re.match(FAILED_CELL, line)
 
 
 def quoted(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import functools
 import gzip
 import lzma
 from collections.abc import Callable, Iterable
@@ -21,8 +22,8 @@ from herds.sparse.rows import Array
 
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
-    ".bz2": lambda file: bz2.BZ2File(file, "wb"),
-    ".xz": lambda file: lzma.LZMAFile(file, "wb"),
+    ".bz2": functools.partial(bz2.open, mode="wb"),
+    ".xz": functools.partial(lzma.open, mode="wb"),
 }
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FIELDS = {"b": "integer", "i": "integer", "u": "integer", "f": "real", "c": "complex"}
