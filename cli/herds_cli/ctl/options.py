@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
@@ -17,6 +17,8 @@ from herds_proto.notation import printable, read_field, read_key, spell
 
 if TYPE_CHECKING:
     from herds import Cluster
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 _DEFAULT_PEERS = Path("peers.yaml")
 # A refused connection counts at once. A node that accepts and then says nothing still gets 2 s.
@@ -69,7 +71,7 @@ def _recall(name: str) -> Any:
     return click.get_current_context().meta.get(f"herds.{name}")
 
 
-def _shared(*names: str, **settings: Any) -> Any:
+def _shared(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, expose_value=False, callback=_remember, **settings)
 
 
@@ -94,7 +96,7 @@ def wants_json() -> bool:
     return bool(_recall("json"))
 
 
-def reading(command: Callable[..., Any]) -> Any:
+def reading(command: Command) -> Command:
     """The options of every command that reads from a cluster."""
     return peers_option(json_option(command))
 
