@@ -50,6 +50,15 @@ _OPEN_FILES_MAX = 1 << 20
     help="Memory for values, such as 8GiB.  [default: this node's share of the host]",
 )
 @click.option(
+    "--device",
+    default="auto",
+    show_default=True,
+    metavar="DEVICE",
+    envvar="HERDS_DEVICE",
+    show_envvar=True,
+    help="auto, cpu, cuda:N or package.module:Class; or one for each local rank, with commas.",
+)
+@click.option(
     "--bind", metavar="ADDR", help="Listen on this HOST or HOST:PORT, not the peers file's."
 )
 @click.option(
@@ -73,6 +82,7 @@ def main(
     peers_file: Path,
     data_dir: Path | None,
     memory_limit: int | None,
+    device: str,
     bind: str | None,
     metrics_port: int | None,
     metrics_host: str,
@@ -97,6 +107,7 @@ def main(
                 data_dir=(data_dir or peers.state_dir).absolute() / f"rank-{rank}",
                 bind=bind,
                 memory_limit=memory_limit,
+                device=device,
                 scratch=scratch,
                 nodes_on_host=nodes_on_host,
                 metrics_host=metrics_host,

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from herds import apps, inspection, sparse
     from herds.calls import Context
     from herds.cluster import Cluster, connect
+    from herds.indexing import indexed
     from herds.kernel import context
     from herds_proto.blocks import Ragged
 
@@ -40,6 +41,7 @@ _LAZY = {
     "Ragged": "herds_proto.blocks",
     "connect": "herds.cluster",
     "context": "herds.kernel",
+    "indexed": "herds.indexing",
 }
 _LIBRARIES = {"apps", "inspection", "sparse"}
 
@@ -69,6 +71,7 @@ __all__ = [
     "apps",
     "connect",
     "context",
+    "indexed",
     "inspection",
     "local",
     "sparse",

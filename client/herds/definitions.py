@@ -18,7 +18,6 @@ from herds.session.regions import Region
 from herds_proto import ops
 from herds_proto.blocks import to_plain
 from herds_proto.code import Code, Registered, capture, check_captures
-from herds_proto.errors import DeviceUnavailable
 from herds_proto.keys import (
     FIELD_CHARS_MAX,
     INT64_MAX,
@@ -380,12 +379,10 @@ class Definitions(ABC):
                 self._emit_recipe(ref.pe, Transform(ref.address, Builtin.ALIAS, (picked,)))
         return outs
 
-    def _options(self, device: str, replicas: int, spread: bool, retries: int | None) -> Options:
+    def _options(self, device: Any, replicas: int, spread: bool, retries: int | None) -> Options:
         """The options as given; negative `retries` stands for the default."""
         if device not in ("cpu", "gpu", "auto"):
             raise ValueError(f'device must be "cpu", "gpu" or "auto", not {device!r:.80}')
-        if device == "gpu":
-            raise DeviceUnavailable('no node has a GPU device; use device="cpu" or "auto"')
         replicas = operator.index(replicas)
         if replicas < 1:
             raise ValueError(f"replicas must be at least 1, not {replicas}")
@@ -394,7 +391,7 @@ class Definitions(ABC):
         if retries is not None and operator.index(retries) < 0:
             raise ValueError(f"retries must not be negative, but is {retries}")
         retries = -1 if retries is None else operator.index(retries)
-        return Options(replicas=replicas, spread=bool(spread), retries=retries)
+        return Options(replicas=replicas, spread=bool(spread), retries=retries, device=device)
 
     def _prepared(
         self, fn: Function, code: Code | str, captures: tuple[Any, ...], pe: int

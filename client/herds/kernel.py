@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from herds.calls import Context
+from herds.device import CPU, Device
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.code import Code, Registered
@@ -35,7 +36,7 @@ class KernelContext(Context):
     One object serves every kernel of its thread; the evaluator points it at each in turn.
     """
 
-    xp = np
+    device: Device = CPU
     recipe: ops.Transform
 
     def __init__(self, rank: int, npes: int, files: FileStore) -> None:
@@ -49,6 +50,11 @@ class KernelContext(Context):
         self.seeded: tuple[Address, np.random.Generator] | None = None
         self._files = files
         self._upload_of = functools.lru_cache(64)(self._upload_of)  # type: ignore[method-assign]
+
+    @property
+    def xp(self) -> Any:
+        """`numpy`, or `cupy` on a GPU."""
+        return self.device.xp
 
     @property
     def key(self) -> Key | KeyRange:

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,25 +36,33 @@ def local(
     data_dir: str | os.PathLike[str] | None = None,
     memory_limit: str | int | None = None,
     node_timeout: float | None = None,
+    devices: str | Sequence[str] | None = None,
 ) -> LocalCluster:
     """Start `npes` nodes on this machine and connect to them. A node that dies is restarted.
 
     With `data_dir` the keys are kept there, and a later call reopens them; without it they go when
     the cluster closes. `memory_limit` is per node, in bytes or like `"8GiB"`. `node_timeout` is
-    how many seconds a call waits for a node to come back.
+    how many seconds a call waits for a node to come back. `devices` is one of `"auto"`, `"cpu"`
+    and `"cuda:N"` for all nodes, or a list with one for each.
     """
     npes = operator.index(npes)
     if npes < 1:
         raise ValueError(f"npes must be at least 1, not {npes}")
     if node_timeout is not None and not 0 < node_timeout < math.inf:
         raise ValueError(f"node_timeout must be a positive number of seconds, not {node_timeout}")
+    if devices is not None and not isinstance(devices, str):
+        if len(devices) != npes or not all(isinstance(device, str) for device in devices):
+            raise ValueError(f'devices must be {npes} names such as "cuda:0", not {devices!r:.80}')
+        devices = ",".join(devices)
     limit = None if memory_limit is None else parse_bytes(memory_limit)
     directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
     if directory and notebook.shell():
         from herds.local_cluster import make_way
 
         make_way(directory)
-    nodes = LocalNodes(npes, data_dir=directory, memory_limit=limit, node_timeout=node_timeout)
+    nodes = LocalNodes(
+        npes, data_dir=directory, memory_limit=limit, node_timeout=node_timeout, devices=devices
+    )
     try:
         from herds.local_cluster import LocalCluster
 
@@ -73,6 +82,7 @@ class LocalNodes:
         data_dir: Path | None,
         memory_limit: int | None,
         node_timeout: float | None,
+        devices: str | None,
     ) -> None:
         self.data_dir = data_dir
         self._npes = npes
@@ -85,6 +95,8 @@ class LocalNodes:
         options.append("--scratch" if data_dir is None else f"--data-dir={data_dir}")
         if memory_limit is not None:
             options.append(f"--memory-limit={memory_limit}")
+        if devices is not None:
+            options.append(f"--device={devices}")
         grace_seconds = 0 if data_dir is None else _STOP_GRACE_SECONDS
         try:
             if len(os.fsencode(self._socket(npes))) > SOCKET_PATH_BYTES_MAX:

@@ -31,6 +31,8 @@ class Builtin(IntEnum):
     ASSEMBLE = 4  # A key or span, cut from the blocks and keys that hold it.
     TRIAL = 5  # The ballot of the `Trial` in `args[0]`.
     VOTE = 6  # The result that most ballots agree on; `args` is the recipe and the attempt.
+    FINISH = 7  # The one input, once its device has computed it.
+    DOWNLOAD = 8  # The one input, brought from its device to the host.
 
 
 class Options(Op):
@@ -44,6 +46,7 @@ class Options(Op):
     validate: int | str | None = None
     validate_captures: tuple[Any, ...] = ()
     keywords: tuple[str, ...] = ()  # The names under which the last `args` are passed.
+    device: Literal["cpu", "gpu", "auto"] = "cpu"
 
 
 class Selection(Op):
@@ -161,6 +164,7 @@ class Settle(Call, tag=23):
     """Evaluates keys, and reports what their kernels define in `Spawned` replies."""
 
     addresses: list[Address]
+    on_host: bool = False  # Whether a value that is only on a device will not do.
 
 
 class Survey(Call, tag=24):

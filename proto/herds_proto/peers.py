@@ -64,6 +64,11 @@ class Peers:
         machines = [parse_address(address).machine for address in self.addresses]
         return machines.count(self.address(rank).machine)
 
+    def local_rank(self, rank: int) -> int:
+        """How many lower ranks the file places on this rank's machine."""
+        machine = self.address(rank).machine
+        return sum(parse_address(address).machine == machine for address in self.addresses[:rank])
+
 
 def _complaint(node: yaml.Node, text: str) -> ValueError:
     return ValueError(f"line {node.start_mark.line + 1}: {text}")

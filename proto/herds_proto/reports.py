@@ -19,6 +19,20 @@ class KeyInfo(Struct, frozen=True):
     error: str = ""
 
 
+class DeviceStatus(Struct):
+    """What a node's accelerator holds and has done. All are zero until it is first used."""
+
+    capacity_bytes: int = 0
+    resident_bytes: int = 0
+    kernels: int = 0
+    uploads: int = 0
+    uploaded_bytes: int = 0
+    downloads: int = 0
+    downloaded_bytes: int = 0
+    evictions: int = 0
+    waits: int = 0  # How often the host has waited for kernels, other than in a copy.
+
+
 class NodeStatus(Struct, frozen=True):
     """The counters start from zero with each epoch."""
 
@@ -31,6 +45,7 @@ class NodeStatus(Struct, frozen=True):
     retries: int
     rejections: int  # Results that `validate` refused.
     mismatches: dict[int, int]  # Outvoted replicas of this node's keys, by the PE they ran on.
+    gpu: DeviceStatus
 
 
 class NodeFacts(Struct, frozen=True):

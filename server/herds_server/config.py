@@ -18,6 +18,7 @@ class NodeConfig:
     scratch: bool = False  # The data need not outlive the machine, so nothing is synced.
     nodes_on_host: int = 1
     command: tuple[str, ...] = ()  # How it restarts itself. Empty if a supervisor does that.
+    device: str = "auto"
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
 

@@ -10,7 +10,7 @@ from herds_proto.reports import NodeFacts
 from herds_server.tuning import private_bytes
 
 
-def node_facts(uptime_s: float, memory_limit_bytes: int) -> NodeFacts:
+def node_facts(uptime_s: float, memory_limit_bytes: int, device: str) -> NodeFacts:
     return NodeFacts(
         release=RELEASE,
         python=platform.python_version(),
@@ -19,5 +19,5 @@ def node_facts(uptime_s: float, memory_limit_bytes: int) -> NodeFacts:
         uptime_s=round(uptime_s, 1),
         memory_bytes=private_bytes(),
         memory_limit_bytes=memory_limit_bytes,
-        device="cpu",
+        device=device,
     )

@@ -26,6 +26,7 @@ from herds_server.core.connection import Connection
 from herds_server.core.core import Core
 from herds_server.core.peer import Peer
 from herds_server.core.plan import Plan
+from herds_server.devices.slot import Slot
 from herds_server.evaluation.evaluator import Evaluator
 from herds_server.facts import node_facts
 from herds_server.monitoring.monitor import Monitor
@@ -89,6 +90,9 @@ class Node:
         self._spiller = Spiller(config.data_dir, self._memory_limit // 4)
         self._spiller.attach(self._files)
         self._running = Running(config.data_dir)
+        self._slot = Slot(
+            config, self._files, partial(self._loop.call_soon_threadsafe, self._restart)
+        )
         self._streams: list[PeerStream] = []
         self._networks: dict[Session, InsideNetwork] = {}
         self._lanes: dict[bool, tuple[Worker, Evaluator]] = {}
@@ -141,6 +145,7 @@ class Node:
             await asyncio.sleep(_TICK_S)
             self._core.tick()
             self._spiller.reclaim()
+            self._slot.reclaim()
             self._heap.tick()
             self._collect_files()
             self._decay_spares()
@@ -170,6 +175,8 @@ class Node:
             )
             _logger.warning("%s", message)
             core.give_up(culprit, Fault.of(TransformError(message)))
+        if blamed := self._slot.start(core.tally.gpu):
+            core.give_up(*blamed)
         self._monitor.core = core
         self._programs = Programs(config.rank, self.open_session(), self._monitor, self.turn)
         self._recovered.set_result(core)
@@ -201,6 +208,10 @@ class Node:
     def _stop(self, error: HerdsError | None) -> None:
         if not self._stopping.done():
             self._stopping.set_result(error)
+
+    def _restart(self) -> None:
+        self.wants_restart = not self._stopping.done() or self.wants_restart
+        self._stop(None)
 
     def _collect_files(self) -> None:
         """Unlink the files of deleted values, once no journal that could be replayed needs them."""
@@ -235,7 +246,8 @@ class Node:
         match request:
             case ops.Identify():
                 uptime_s = self._loop.time() - self._started_at
-                connection.answer(request.id, [node_facts(uptime_s, self._memory_limit)])
+                facts = node_facts(uptime_s, self._memory_limit, self._slot.name)
+                connection.answer(request.id, [facts])
             case ops.Monitor():
                 self._monitor.serve(connection, request)
             case ops.CancelRun():
@@ -243,8 +255,7 @@ class Node:
             case ops.Restart():
                 connection.answer(request.id)
                 if request.epoch == self._journal.epoch:  # Else this was resent after the restart.
-                    self.wants_restart = True
-                    self._loop.call_soon(self._stop, None)
+                    self._loop.call_soon(self._restart)
 
     def execute(self, plan: Plan) -> None:
         if plan.errand not in self._lanes:
@@ -264,7 +275,8 @@ class Node:
 
     def _new_evaluator(self, errand: bool) -> Evaluator:
         marker = bytearray(len(self._running.marker)) if errand else self._running.marker
-        return Evaluator(self._core.shard, self._config.npes, self._files, self._core.tally, marker)
+        core = self._core
+        return Evaluator(core.shard, self._config.npes, self._files, core.tally, marker, self._slot)
 
     def _poll(self, plan: Plan, delay: float) -> None:
         """Pick up early outcomes, which would otherwise wait for a slow kernel after them."""

@@ -102,13 +102,13 @@ def _cells(rank: Rank, address: str) -> list[object]:
 
 
 def _json(rank: Rank, address: str) -> dict[str, Any]:
-    from msgspec.structs import asdict
+    from msgspec import to_builtins
 
     shown = {"rank": rank.rank, "address": address, "state": rank.state, "reason": rank.reason}
     if rank.status is None or rank.facts is None:
         return shown
     work = {"running": as_json(rank.running) if rank.running else None, "queued": rank.queued}
-    return shown | asdict(rank.status) | asdict(rank.facts) | work
+    return {**shown, **to_builtins(rank.status), **to_builtins(rank.facts), **work}
 
 
 def _duration(seconds: float) -> str:

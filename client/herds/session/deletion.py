@@ -76,7 +76,7 @@ def _delete(session: Session, selection: ops.Selection) -> None:
 
 
 def _store_by_value(session: Session, readers: dict[Address, list[Address]]) -> None:
-    failed = _evaluate(session, list(readers))
+    failed = _evaluate(session, list(readers), on_host=True)
     if failed:
         _check_nothing_is_lost(session, failed, readers)
     for pe, addresses in by_owner([a for a in readers if a not in failed]).items():
@@ -86,7 +86,7 @@ def _store_by_value(session: Session, readers: dict[Address, list[Address]]) -> 
     session.raise_refusal()
 
 
-def _evaluate(session: Session, addresses: list[Address]) -> dict[Address, Fault]:
+def _evaluate(session: Session, addresses: list[Address], *, on_host: bool) -> dict[Address, Fault]:
     """Evaluate what can be, and return why the rest cannot."""
     failed: dict[Address, Fault] = {}
 
@@ -99,7 +99,7 @@ def _evaluate(session: Session, addresses: list[Address]) -> dict[Address, Fault
     with Calls(session) as calls:
         calls.on_progress = on_progress
         for pe, share in by_owner(addresses).items():
-            calls.ask_about(pe, ops.Settle, share)
+            calls.ask_about(pe, ops.Settle, share, on_host)
         if stall := finish_or_stall(calls):
             failed.update(dict.fromkeys(stall.roots, Fault.of(stall.error)))
     return failed
@@ -110,7 +110,7 @@ def _check_nothing_is_lost(
 ) -> None:
     """A dependent may stay lazy if its own kernel failed, or if what it reads has no value."""
     sources = list(dict.fromkeys(source for reader in failed for source in readers[reader]))
-    barren = _evaluate(session, sources)
+    barren = _evaluate(session, sources, on_host=False)
     states: dict[Address, str] = {}
     with Calls(session) as calls:
         for pe, share in by_owner([*failed, *sources]).items():

@@ -83,6 +83,7 @@ class Administration:
             retries=self._tally.retries,
             rejections=self._tally.rejections,
             mismatches=dict(self._tally.mismatches),
+            gpu=self._tally.gpu,
         )
 
     def _cancel(self, addresses: list[Address] | None) -> int:

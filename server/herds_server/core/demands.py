@@ -19,6 +19,7 @@ from herds_server.core.shard import Shard
 
 class _CallDemand(Demand):
     audience = "caller"
+    errand = ops.Builtin.DOWNLOAD
 
     def __init__(self, shard: Shard, graph: Graph, connection: Connection, call: int) -> None:
         super().__init__()
@@ -65,6 +66,7 @@ class SettleDemand(_CallDemand):
     """Reports children and failures as they come, and answers when no key is pending."""
 
     def start(self, settle: ops.Settle) -> None:
+        self.errand = ops.Builtin.DOWNLOAD if settle.on_host else ops.Builtin.FINISH
         self._graph.want(self, settle.addresses)
         self.drop_undefined()
 
@@ -93,6 +95,7 @@ class CollectDemand(SettleDemand):
 
     def collect(self, collect: ops.Collect) -> None:
         self._sizes = collect.sizes
+        self.errand = ops.Builtin.FINISH if collect.sizes else ops.Builtin.DOWNLOAD
         self._graph.want(self, collect.addresses)
         self.drop_undefined()
 
@@ -121,6 +124,7 @@ class PullDemand(Demand):
     """All of one peer's pulls. Each value goes at once, since another may depend on it."""
 
     audience = "peer"
+    errand = ops.Builtin.DOWNLOAD
 
     def __init__(self, shard: Shard, connection: Connection) -> None:
         super().__init__()

@@ -28,6 +28,7 @@ from herds_proto.keys import Address, parse
 from herds_proto.monitoring import Output
 from herds_proto.ops import Builtin, Transform
 from herds_server.core.relay import Relay
+from herds_server.core.residents import residents_in
 from herds_server.core.shard import Shard
 from herds_server.core.trials import Trials
 
@@ -36,6 +37,7 @@ class Demand:
     """Somebody's interest in some keys."""
 
     audience = ""  # See `relay.Listener`.
+    errand: Builtin | None = None  # What a value on a device needs before it is ready.
 
     def __init__(self) -> None:
         self.pending: set[Address] = set()
@@ -89,7 +91,7 @@ class Graph:
         watchers.update(fresh)
         demand.pending.update(fresh)
         self.relay.claim(demand, addresses)
-        demand.ready(stored)
+        self._offer(demand, stored)
         if self._shard.has_blocks:
             self._run_errands(absent)
         self.demand(absent)
@@ -174,7 +176,7 @@ class Graph:
         if self._waiters:
             self._unblock_waiters([address for address in addresses if address in self._waiters])
         for demand, ready in self._take_watchers(addresses):
-            demand.ready(ready)
+            self._offer(demand, ready)
 
     def fail(self, addresses: Sequence[Address], fault: Fault) -> None:
         """End all that waits for these keys. Nothing remembers it, so they can be asked again."""
@@ -244,6 +246,24 @@ class Graph:
                 shard.transient.add(address)
                 self.queued[address] = view
                 self.errands.append(view)
+
+    def _offer(self, demand: Demand, addresses: list[Address]) -> None:
+        if self._shard.has_residents and demand.errand:
+            addresses = [a for a in addresses if not self._awaits_device(demand, demand.errand, a)]
+        demand.ready(addresses)
+
+    def _awaits_device(self, demand: Demand, errand: Builtin, address: Address) -> bool:
+        """If so, the key is pending again, and arrives a second time with the errand's outcome."""
+        residents = residents_in(self._shard.values[address])
+        if not residents or (errand == Builtin.FINISH and all(r.finished for r in residents)):
+            return False
+        demand.pending.add(address)
+        if demand not in (others := self._watchers.get(address, ())):
+            self._watchers[address] = (*others, demand)
+        if address not in self.queued:
+            self.queued[address] = Transform(address, errand, (address,))
+            self.errands.append(self.queued[address])
+        return True
 
     def _is_promised(self, recipe: Transform) -> bool:
         return recipe.code not in self.deferring and recipe.code != Builtin.VOTE

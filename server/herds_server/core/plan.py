@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from herds_proto.errors import Fault
 from herds_proto.ops import Transform, Upload
+from herds_proto.reports import DeviceStatus
 from herds_proto.values import Stored
 from herds_server.core.records import Spawning
 
@@ -61,8 +62,9 @@ class Plan:
 
 @dataclass
 class Tally:
-    """What the evaluator counts about faults."""
+    """What the evaluator counts about faults, and about its device."""
 
     retries: int = 0
     rejections: int = 0
     mismatches: Counter[int] = field(default_factory=Counter)
+    gpu: DeviceStatus = field(default_factory=DeviceStatus)

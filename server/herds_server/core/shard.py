@@ -27,6 +27,7 @@ from herds_server.core.records import (
     Spawning,
     Witnessed,
 )
+from herds_server.core.residents import Resident, residents_in
 
 RECORD_BYTES = 48  # About what a small record takes in the journal.
 
@@ -53,6 +54,7 @@ class Shard:
         self.dependents = Dependents(self._sources_of)
         self.key_count = 0
         self.has_blocks = False
+        self.has_residents = False  # Set by the evaluator, before it first uses a device.
         self.dead_bytes = 0  # About how much of the journal a compaction would save.
         self.on_transfer: Callable[[Transfer, list[Address]], None] | None = None  # While traced.
         self._prefix = pack(rank)
@@ -223,6 +225,8 @@ class Shard:
         self.values.update(results)
         if self.transient:
             results = {a: value for a, value in results.items() if a not in self.transient}
+        if self.has_residents:
+            results = {a: value for a, value in results.items() if not residents_in(value)}
         if results:
             self.records.append(Results(results))
         return diverged
@@ -240,12 +244,13 @@ class Shard:
 
     def witness(self, addresses: Iterable[Address]) -> None:
         """Note values that are about to leave. Only a large one can be lost and recomputed."""
-        sources = [
-            source
-            for address in addresses
-            for source in self._holders(address)
-            if type(self.values.get(source)) is Large
-        ]
+        holders = [source for address in addresses for source in self._holders(address)]
+        if self.has_residents:  # A block was downloaded when a view was cut from it.
+            blocks: dict[Address, Any] = {source: self.values.get(source) for source in holders}
+            self.accept(
+                {a: b.stored for a, b in blocks.items() if type(b) is Resident and b.stored}
+            )
+        sources = [source for source in holders if type(self.values.get(source)) is Large]
         if results := [s for s in sources if s in self.recipes and s not in self.witnessed]:
             self._write(self.testimony({address: self.values[address] for address in results}))
 
@@ -263,7 +268,7 @@ class Shard:
         """Store a key by value, so that it needs its inputs no longer."""
         if address not in self.recipes:
             return
-        if address not in self.values:
+        if address not in self.values or residents_in(self.values[address]):
             raise HerdsError(f"{describe(address)} lost its value during a delete; call it again")
         self._write(Put(address, self.values[address], parse(address).is_span))
 

@@ -11,6 +11,7 @@ from herds_proto.ops import Builtin, Put, Transform
 from herds_proto.values import Large, Stored
 from herds_server.core.paging import larges_in, pages, weight
 from herds_server.core.records import Failed, Landed, Record, Results
+from herds_server.core.residents import residents_in
 from herds_server.core.shard import Shard
 
 _BUILTIN_IDS_END = 1000
@@ -32,6 +33,8 @@ def snapshot(shard: Shard, pinned_codes: set[int]) -> Iterator[list[Record]]:
     values = shard.witnessed | shard.values
     for address in shard.transient:
         values.pop(address, None)
+    if shard.has_residents:
+        values = {a: value for a, value in values.items() if not residents_in(value)}
     return _records(shard, first, shard.recipes.copy(), values, last)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from mmap import mmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -19,15 +19,19 @@ from herds_proto.errors import (
 )
 from herds_proto.keys import INT64_MAX, INT64_MIN, Address, Ref, describe, owner, parse
 from herds_proto.ops import Builtin, Transform, Trial, Upload
-from herds_proto.values import FROZEN, Codec, FileStore, Packed, Stored, freeze, thaw
+from herds_proto.values import Codec, FileStore, Packed, Stored, freeze, thaw
 from herds_server.core.plan import Bounce, Failure, Irregular, Outcome, Plan, Retry, Spawn, Tally
 from herds_server.core.records import Nested, Spawning
+from herds_server.core.residents import on_host, residents_in
 from herds_server.core.shard import Shard
 from herds_server.evaluation import builtins
 from herds_server.evaluation.kernels import Kernels
-from herds_server.evaluation.library import Library, thawed
+from herds_server.evaluation.library import TO_THAW, Library, thawed
 from herds_server.evaluation.voting import NOT_THE_KERNELS_FAULT, Ballot, Judge, Rejected, Result
 from herds_server.worker import Interrupted
+
+if TYPE_CHECKING:
+    from herds_server.devices.slot import Slot
 
 _BUILTINS = frozenset(map(int, Builtin))
 _BOUNCE = Bounce()
@@ -38,14 +42,21 @@ class Evaluator:
     """One for each thread that runs plans."""
 
     def __init__(
-        self, shard: Shard, npes: int, files: FileStore, tally: Tally, marker: mmap | bytearray
+        self,
+        shard: Shard,
+        npes: int,
+        files: FileStore,
+        tally: Tally,
+        marker: mmap | bytearray,
+        slot: Slot | None = None,
     ) -> None:
         """The address of each key goes into `marker` before its kernel runs."""
-        self._values, self._files, self._marker = shard.values, files, marker
+        self._shard, self._files, self._marker, self._slot = shard, files, marker, slot
         self._context = KernelContext(shard.rank, npes, files)
         self._library = Library(shard.codes)
         self._judge = Judge(shard.rank, tally)
         self._kernels = Kernels(self._context, self._library, files, self._judge)
+        self._device_kernels: Kernels | None = None
         self._cutter = builtins.Cutter(files)
         self._codec = Codec(files)
         self._decode_spawn = self._codec.decoder(tuple[list[Nested], list[Upload]])
@@ -66,7 +77,12 @@ class Evaluator:
 
     def _run(self, plan: Plan) -> None:
         """The loop that every small task pays for, so the common case is spelled out."""
-        values, marker, context, files = self._values, self._marker, self._context, self._files
+        values, marker, context, files = (
+            self._shard.values,
+            self._marker,
+            self._context,
+            self._files,
+        )
         loaded, report = self._library.loaded, plan.outcomes.append
         made: dict[Address, Stored] = {}
         room = _PLAN_BYTES_MAX
@@ -92,15 +108,17 @@ class Evaluator:
                     code = recipe.code
                 if bind is None or recipe.options is not None:
                     outcome = self._run_unusual(recipe, inputs)
+                    if address in self._shard.witnessed:  # It must be compared before any use.
+                        outcome = on_host(outcome)
                 else:
                     inputs += recipe.args
                     for value in inputs:
-                        if type(value) in FROZEN:
+                        if type(value) in TO_THAW:
                             inputs = thawed(inputs)
                             break
                     captures: Any = recipe.captures
                     for value in captures:
-                        if type(value) in FROZEN:
+                        if type(value) in TO_THAW:
                             captures = thawed(captures)
                             break
                     value = bind(captures)(*inputs)
@@ -141,17 +159,42 @@ class Evaluator:
                     return _outcome(recipe.out, Result(None, picked[0], [], []))
                 return picked  # type: ignore[no-any-return]
             case Builtin.ASSEMBLE:
-                return self._cutter.cut(recipe, inputs)
+                return self._cutter.cut(recipe, self._on_host(inputs))
             case Builtin.CONCAT:
-                return builtins.concat(recipe, inputs, self._files)
+                return builtins.concat(recipe, self._on_host(inputs), self._files)
+            case Builtin.FINISH:
+                for resident in residents_in(inputs[0]):
+                    resident.keeper.finish(resident)
+                return inputs[0]  # type: ignore[no-any-return]
+            case Builtin.DOWNLOAD:
+                return self._on_host(inputs)[0]
             case Builtin.TRIAL:
                 outcome = self._trial(recipe.args[0], inputs)
             case Builtin.VOTE:
                 outcome = self._vote(recipe, inputs)
             case _:
-                outcome = _outcome(recipe.out, self._kernels.accepted(recipe, inputs))
+                outcome = _outcome(recipe.out, self._kernels_for(recipe).accepted(recipe, inputs))
         self._reset()
         return outcome
+
+    # Devices
+
+    def _kernels_for(self, recipe: Transform) -> Kernels:
+        if recipe.options is None or recipe.options.device == "cpu" or self._slot is None:
+            return self._kernels
+        if self._device_kernels is None and (memory := self._slot.open()):
+            from herds_server.evaluation.offload import DeviceKernels
+
+            self._shard.has_residents = True
+            self._device_kernels = DeviceKernels(
+                self._context, self._library, self._files, self._judge, memory
+            )
+        if self._device_kernels is None and recipe.options.device == "gpu":
+            raise self._slot.unavailable()
+        return self._device_kernels or self._kernels
+
+    def _on_host(self, inputs: list[Stored]) -> list[Stored]:
+        return on_host(inputs) if self._shard.has_residents else inputs
 
     # Spread replicas. A ballot travels as the bundle [digest, value, forward, definitions, files],
     # or as [fault] if the kernel raised.
@@ -161,8 +204,14 @@ class Evaluator:
         assert recipe.options is not None
         self._marker[: len(recipe.out)] = recipe.out
         self._context.pe = owner(recipe.out)
-        once = partial(self._kernels.once, recipe, inputs)
-        _, digest, result = self._judge.cast(once, trial.attempt, trial.replica, recipe.options)
+        kernels = self._kernels_for(recipe)
+
+        def once(attempt: int, replica: int) -> Result:
+            result = kernels.once(recipe, inputs, attempt, replica)
+            result.value = on_host(result.value)  # The ballot travels.
+            return result
+
+        _, digest, result = self._judge.cast(once, trial.attempt, trial.replica, recipe.options, [])
         if isinstance(result, BaseException):
             return [msgspec.msgpack.encode(self._raised(TransformError, recipe, "", result))]
         encoded, files = self._codec.encode((result.definitions, result.uploads))
@@ -172,7 +221,7 @@ class Evaluator:
         recipe, attempt = vote.args
         self._context.recipe = recipe
         ballots = [self._ballot(owner(a), b) for a, b in zip(vote.inputs, bundles, strict=True)]
-        validate = partial(self._kernels.validate, recipe)
+        validate = partial(self._kernels_for(recipe).validate, recipe)
         result = self._judge.decide(ballots, attempt, recipe.options, validate)
         return _outcome(recipe.out, result) if result else Retry()
 
@@ -218,7 +267,8 @@ class Evaluator:
 
 def _outcome(address: Address, result: Result) -> Outcome:
     if result.definitions or result.forward:
-        spawning = Spawning(address, result.value, result.forward, result.definitions)
+        # This record is journalled, and the keys that it defines fit no other value.
+        spawning = Spawning(address, on_host(result.value), result.forward, result.definitions)
         return Spawn(spawning, result.uploads)
     return result.value  # type: ignore[no-any-return]
 

@@ -16,6 +16,7 @@ from herds_proto.blocks import Ragged, Scalars, block_of, from_plain, to_plain
 from herds_proto.keys import Address, Ref, check_pe, parse
 from herds_proto.ops import Options, Transform
 from herds_proto.values import FileStore, Stored, freeze, layout, thaw
+from herds_server.core.residents import Resident, on_host
 from herds_server.evaluation.library import Library, thawed
 from herds_server.evaluation.voting import Judge, Result
 
@@ -31,7 +32,7 @@ class Kernels:
         """What a kernel with one output returned, with all that it defined."""
         if type(value) is Ref:
             return self._with_definitions(None, self._target(value))
-        return self._with_definitions(freeze(value, self._files))
+        return self._with_definitions(self._stored(value))
 
     def accepted(self, recipe: Transform, inputs: list[Stored]) -> Result:
         """Run a recipe as often as its options ask, and return the result that passes."""
@@ -51,10 +52,9 @@ class Kernels:
         function = self._library.function(recipe.code, recipe.captures)
         if options.mapping == "vectorized":
             return self._vectorized(recipe, function, inputs)
-        args = thawed(recipe.args)
-        positional = len(args) - len(options.keywords)
-        named = dict(zip(options.keywords, args[positional:], strict=True))
-        value = function(*thawed(inputs), *args[:positional], **named)
+        if options.keywords:
+            function = partial(_with_keywords, function, options.keywords)
+        value = self._call(recipe.code, function, [*inputs, *recipe.args], options.outputs)
         return self._several(value, options.outputs) if options.outputs else self.result(value)
 
     def validate(self, recipe: Transform, result: Result) -> bool:
@@ -64,12 +64,26 @@ class Kernels:
         if result.forward or (options.outputs and list in map(type, result.value)):
             raise TypeError("a kernel that returns a Ref has no value to validate")
         check = self._library.function(options.validate, options.validate_captures)
-        value = thaw(result.value)
+
+        def passes(*values: Any) -> bool:
+            if options.mapping == "vectorized":
+                return bool(np.all(check(from_plain(*values))))
+            return bool(check(values if options.outputs else values[0]))
+
         if options.mapping == "each":
-            return all(map(check, from_plain(value)))
-        if options.mapping == "vectorized":
-            return bool(np.all(check(from_plain(value))))
-        return bool(check(tuple(value) if options.outputs else value))
+            elements = from_plain(thaw(result.value))
+            return all(self._call(options.validate, passes, [value]) for value in elements)
+        values = result.value if options.outputs else [result.value]
+        return bool(self._call(options.validate, passes, values))
+
+    def _call(
+        self, code: Any, function: Callable[..., Any], values: list[Any], outputs: int = 0
+    ) -> Any:
+        """Call users' code with private copies of the values that are in their stored form."""
+        return function(*thawed(values))
+
+    def _stored(self, value: Any) -> Any:
+        return value if type(value) is Resident else freeze(value, self._files)
 
     def _prepare(self, recipe: Transform, attempt: int, replica: int) -> None:
         context = self._context
@@ -97,7 +111,7 @@ class Kernels:
             raise ValueError(f"the kernel returned {len(values)} values for {count} outputs")
         # Within the bundle, a list of one address stands for a Ref.
         return self._with_definitions(
-            [[self._target(v)] if type(v) is Ref else freeze(v, self._files) for v in values]
+            [[self._target(v)] if type(v) is Ref else self._stored(v) for v in values]
         )
 
     # Maps
@@ -106,15 +120,18 @@ class Kernels:
         self, recipe: Transform, function: Callable[..., Any], inputs: list[Stored]
     ) -> Result:
         columns = [
-            _as_array(from_plain(value)) if parse(source).is_span else value
-            for source, value in zip(recipe.inputs, thawed(inputs), strict=True)
+            self._column(value) if parse(source).is_span else value
+            for source, value in zip(recipe.inputs, inputs, strict=True)
         ]
-        block = _as_array(function(*columns, *thawed(recipe.args)))
+        block = _as_array(self._call(recipe.code, function, [*columns, *recipe.args]))
         count = len(parse(recipe.out).indices)
-        if (isinstance(block, np.ndarray) and not block.ndim) or len(block) != count:
+        if ((len(block),) if type(block) is Ragged else block.shape[:1]) != (count,):
             shape = getattr(block, "shape", f"({len(block)}, ...)" if type(block) is Ragged else ())
             raise ValueError(f"the kernel must return {count} rows, but its result is {shape}")
-        return self._with_definitions(freeze(to_plain(block), self._files))
+        return self._with_definitions(self._stored(to_plain(block)))
+
+    def _column(self, block: Any) -> Any:
+        return _as_array(from_plain(thaw(on_host(block))))
 
     def _each(self, recipe: Transform, inputs: list[Stored], attempt: int, replica: int) -> Result:
         """A chunk's calls share one copy of what they have in common, unless one writes to it."""
@@ -152,7 +169,7 @@ class Kernels:
         """Run each element as if it were a key of its own, as often as `settle` likes."""
         spans = _spans(recipe)
         columns: list[Iterable[Any]] = [
-            from_plain(thaw(stored)) if own else itertools.repeat(stored)
+            from_plain(thaw(on_host(stored))) if own else itertools.repeat(stored)
             for stored, own in zip([*inputs, *recipe.args], spans, strict=True)
         ]
 
@@ -160,15 +177,16 @@ class Kernels:
             self._prepare(recipe, attempt, replica)
             function = self._library.function(recipe.code, recipe.captures)
             pairs = zip(row, spans, strict=True)
-            value = function(*[copy.deepcopy(v) if own else thaw(v) for v, own in pairs])
-            return self._with_definitions(freeze(value, self._files))
+            arguments = [copy.deepcopy(v) if own else v for v, own in pairs]
+            value = self._call(recipe.code, function, arguments)
+            return self._with_definitions(self._stored(value))
 
         values: list[Any] = []
         definitions, uploads = [], []
         self._context.elements_done = values
         for _, *row in zip(parse(recipe.out).indices, *columns, strict=False):
             result = settle(partial(once, row))
-            values.append(thaw(result.value))
+            values.append(thaw(on_host(result.value)))
             definitions += result.definitions
             uploads += result.uploads
         return Result(self._block_result(values).value, None, definitions, uploads)
@@ -180,7 +198,7 @@ class Kernels:
             if options.validate is None:
                 return True
             check = self._library.function(options.validate, options.validate_captures)
-            return bool(check(thaw(result.value)))
+            return bool(self._call(options.validate, lambda v: bool(check(v)), [result.value]))
 
         return self._apart(recipe, inputs, lambda once: self._judge.insist(once, options, validate))
 
@@ -211,6 +229,11 @@ class _Watch:
         return checksums
 
 
+def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:
+    positional = len(values) - len(keywords)
+    return function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+
 def _spans(recipe: Transform) -> list[bool]:
     """For each parameter of a mapped function, whether every call gets its own element."""
     return [parse(source).is_span for source in recipe.inputs] + [False] * len(recipe.args)
@@ -226,4 +249,4 @@ def _elements(plain: Any) -> Iterable[Any]:
 def _as_array(block: Any) -> Any:
     if isinstance(block, Scalars):
         return block.array
-    return block if isinstance(block, Ragged) else np.asanyarray(block)
+    return block if isinstance(block, Ragged | Resident) else np.asanyarray(block)

@@ -9,7 +9,9 @@ from typing import Any
 from herds_proto.code import Loaded, load
 from herds_proto.ops import Upload
 from herds_proto.values import FROZEN, thaw
+from herds_server.core.residents import Resident, on_host
 
+TO_THAW = FROZEN | {Resident}
 _LOADED_MAX = 256
 
 
@@ -17,6 +19,7 @@ class Library:
     def __init__(self, uploads: Mapping[int, Upload]) -> None:
         self._uploads = uploads
         self.loaded: Callable[[Any], Loaded] = functools.lru_cache(_LOADED_MAX)(self._load)
+        self.mentions = functools.lru_cache(_LOADED_MAX)(self._mentions)
 
     def function(self, code: Any, captures: Sequence[Any]) -> Callable[..., Any]:
         return self.loaded(code).bind(thawed(captures))
@@ -25,11 +28,15 @@ class Library:
         upload = self._uploads.get(code)
         return upload.name if upload else "kernel"
 
+    def _mentions(self, code: int, word: bytes) -> bool:
+        """Whether a word occurs in a function, or in any of the user's code that it reaches."""
+        return word in thaw(self._uploads[code].payload)
+
     def _load(self, code: int) -> Loaded:
         return load(thaw(self._uploads[code].payload))
 
 
 def thawed(values: Sequence[Any]) -> list[Any]:
-    if FROZEN.isdisjoint(map(type, values)):
+    if TO_THAW.isdisjoint(map(type, values)):
         return list(values)
-    return [thaw(value) if type(value) in FROZEN else value for value in values]
+    return [thaw(on_host(value)) if type(value) in TO_THAW else value for value in values]

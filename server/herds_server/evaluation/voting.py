@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from herds_proto.errors import OutOfSpace, VersionMismatch
+from herds_proto.errors import DeviceUnavailable, OutOfSpace, VersionMismatch
 from herds_proto.keys import Address
 from herds_proto.ops import Options, Upload
 from herds_proto.values import fingerprint
 from herds_server.core.plan import Tally
 from herds_server.core.records import Nested
+from herds_server.core.residents import Resident
 from herds_server.worker import Interrupted
 
 # These are not the kernel's doing, and another attempt would not help.
-NOT_THE_KERNELS_FAULT = (Interrupted, OutOfSpace, VersionMismatch)
+NOT_THE_KERNELS_FAULT = (DeviceUnavailable, Interrupted, OutOfSpace, VersionMismatch)
 
 
 @dataclass
@@ -28,9 +29,22 @@ class Result:
     definitions: list[Nested]
     uploads: list[Upload]
 
-    def digest(self) -> bytes:
+    def digest(self, distinct: list[Resident]) -> bytes:
+        """Arrays on a device are compared there, with the `distinct` ones of other replicas."""
         definitions = [(type(d).__name__, *_fields(d)) for d in self.definitions]
-        return fingerprint((self.value, self.forward, definitions))
+        return fingerprint((_labelled(self.value, distinct), self.forward, definitions))
+
+
+def _labelled(value: Any, distinct: list[Resident]) -> Any:
+    if type(value) is list:
+        return [_labelled(item, distinct) for item in value]
+    if type(value) is not Resident:
+        return value
+    for label, other in enumerate(distinct):
+        if value.keeper.equal(value, other):
+            return Resident, label
+    distinct.append(value)
+    return Resident, len(distinct) - 1
 
 
 def _fields(struct: Any) -> list[Any]:
@@ -62,17 +76,23 @@ class Judge:
     ) -> Result:
         """Call `run(attempt, replica)` until an attempt passes, or raise the last rejection."""
         for attempt in range(options.retries + 1):
-            ballots = [self.cast(run, attempt, r, options) for r in range(options.replicas)]
+            seen: list[Resident] = []
+            ballots = [self.cast(run, attempt, r, options, seen) for r in range(options.replicas)]
             if result := self.decide(ballots, attempt, options, validate):
                 return result
         raise AssertionError("the last attempt passes or raises")
 
     def cast(
-        self, run: Callable[[int, int], Result], attempt: int, replica: int, options: Options
+        self,
+        run: Callable[[int, int], Result],
+        attempt: int,
+        replica: int,
+        options: Options,
+        seen: list[Resident],
     ) -> Ballot:
         try:
             result = run(attempt, replica)
-            return Ballot(self._rank, result.digest() if options.replicas > 1 else b"", result)
+            return Ballot(self._rank, result.digest(seen) if options.replicas > 1 else b"", result)
         except NOT_THE_KERNELS_FAULT:
             raise
         except BaseException as error:

@@ -1,0 +1,1 @@
+"""A node's accelerator: the interface to a chip, CUDA behind it, and all the logic above it."""
