@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from herds.session.calls import Calls
-from herds.session.diagnosis import finish_or_stall
+from herds.session.diagnosis import Stall, finish_or_stall
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.errors import Fault
@@ -22,11 +22,10 @@ Agree: TypeAlias = Callable[[Any], list[Any]]
 
 def settle(session: Session, region: Region, agree: Agree) -> None:
     """Evaluate a region. `agree` gathers a value from each rank that takes part."""
-    faults: list[Fault] = []
+    faults: dict[Address, Fault] = {}
     children: set[Address] = set()
     setbacks, hasty = session.setbacks(), session.unapplied()
-    at_first = None if hasty else setbacks
-    retried: dict[Address, int] = {}  # With what `reconfirm` said just before.
+    confirmed = None if hasty else setbacks
     with Calls(session) as calls:
 
         def ask(keys: Region) -> None:
@@ -34,18 +33,25 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
                 session.line(pe).has_unsynced_results = True
                 calls.ask_about(pe, ops.Settle, addresses)
 
-        def retry_doubtful(failed: list[Address]) -> bool:
-            """Whether all of these may have met the old failure of a key that we defined anew."""
-            confirmed = session.reconfirm()
-            doubtful = [a for a in failed if retried.get(a, at_first) != confirmed]
-            retried.update(dict.fromkeys(doubtful, confirmed))
-            ask(by_owner(doubtful))
-            return len(doubtful) == len(failed)
+        def finish() -> Stall | None:
+            """Ask again for what may have met the old failure of a key that we defined anew."""
+            nonlocal confirmed
+            while True:
+                # Not sooner, or a new demand could join an old one whose failure is on its way.
+                stall = finish_or_stall(calls)
+                doubtful = [a for a, fault in faults.items() if fault.kind != "NodeLost"]
+                if not doubtful:
+                    return stall
+                before, confirmed = confirmed, session.reconfirm()
+                if confirmed == before:
+                    return stall
+                for address in doubtful:
+                    del faults[address]
+                ask(by_owner(doubtful))
 
         def on_progress(reply: ops.Spawned | ops.Unsettled) -> None:
             if isinstance(reply, ops.Unsettled):
-                if reply.fault.kind == "NodeLost" or not retry_doubtful(reply.addresses):
-                    faults.append(reply.fault)
+                faults.update(dict.fromkeys(reply.addresses, reply.fault))
             elif fresh := [address for address in reply.addresses if address not in children]:
                 children.update(fresh)
                 ask(by_owner(fresh))
@@ -59,8 +65,8 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
         # all ranks are done or stalled, and stay just as they were for a round.
         previous = None
         while True:
-            stall = finish_or_stall(calls)
-            fault = faults[0] if faults else Fault.of(stall.error) if stall else None
+            stall = finish()
+            fault = next(iter(faults.values()), Fault.of(stall.error) if stall else None)
             state = (len(stall.reached), len(calls.answers)) if stall else None
             states = agree((state, bool(faults), fault))
             if states == previous or not any(state for state, _, _ in states):
