@@ -1,13 +1,16 @@
 """Reading and writing one large graph as text, beside SciPy, Arrow and pandas.
 
 A reader is timed until it has compressed rows, with an edge list's ids numbered. A writer starts
-from compressed rows and is timed until its file is on disk.
+from compressed rows and is timed until its file is on disk. Each reader runs in a new
+process, whose peak memory is given too; the nodes' memory is not counted.
 """
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -54,27 +57,44 @@ def time_writer(write, path):
     return clock.seconds
 
 
-def time_reader(read, path, wanted):
-    with Stopwatch() as clock:
-        matrix = read(path)
-    check(matrix.nnz == wanted.nnz)
-    if isinstance(matrix, sparse.Matrix):
-        graphs.check_same(matrix.to_scipy(), wanted)
-        matrix.drop()
-    return clock.seconds
+def read_with_scipy(path):
+    return scipy.io.mmread(path).tocsr()
+
+
+def time_reader(read, path, nnz, repeats):
+    """The median seconds, and this process's peak memory in bytes."""
+    times = []
+    for _ in range(repeats):
+        with Stopwatch() as clock:
+            matrix = read(path)
+        times.append(clock.seconds)
+        check(matrix.nnz == nnz)
+        if isinstance(matrix, sparse.Matrix):
+            matrix.drop()
+        del matrix
+    peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return statistics.median(times), int(peak_kib) * 1024
+
+
+def time_our_reader(peers_file, *args):
+    with herds.connect(peers_file) as cluster:
+        return time_reader(lambda path: sparse.read(cluster, "copy", path), *args)
 
 
 def market(cluster, n):
     matrix = graphs.weighted(n)
     ours = sparse.from_scipy(cluster, "source", matrix)
     writers = {"SciPy": lambda path: scipy.io.mmwrite(path, matrix, symmetry="general")}
-    return ours, "graph.mtx", writers, {"SciPy": lambda path: scipy.io.mmread(path).tocsr()}
+    return ours, "graph.mtx", writers, {"SciPy": read_with_scipy}
 
 
 def edge_list(cluster, n, ids):
     matrix = graphs.pattern(n) + scipy.sparse.eye_array(n, dtype=bool)  # So every id appears.
     ours = sparse.from_coo(cluster, "source", matrix.shape, *matrix.tocoo().coords, labels=ids)
-    writers = {"Arrow": lambda path: csv.write_csv(to_ends(matrix, pa.array(ids)), path)}
+    writers = {
+        "Arrow": lambda path: csv.write_csv(to_ends(matrix, pa.array(ids)), path),
+        "pandas": lambda path: to_ends(matrix, pa.array(ids)).to_pandas().to_csv(path, index=False),
+    }
     return ours, "graph.csv", writers, {"Arrow": read_with_arrow, "pandas": read_with_pandas}
 
 
@@ -87,19 +107,20 @@ FORMS = {
 
 
 def measure(cluster, form, n, repeats, scratch):
-    def report(action, timer, rivals, *args):
-        times = {
-            who: statistics.median(timer(act, *args) for _ in range(repeats))
-            for who, act in rivals.items()
-        }
-        listed = ", ".join(f"{who} {seconds:.2f} s" for who, seconds in times.items())
-        print(f"{form}, {action} {path.stat().st_size / 1e6:.0f} MB: {listed}", flush=True)
-
     ours, name, writers, readers = FORMS[form](cluster, n)
     path = scratch / name
-    report("write", time_writer, writers | {"HERDS": ours.write}, path)
-    readers["HERDS"] = lambda path: sparse.read(cluster, "copy", path)
-    report("read", time_reader, readers, path, ours.to_scipy())
+    print(f"{form}, {ours.nnz:,} entries")
+    for who, write in (writers | {"HERDS": ours.write}).items():
+        seconds = statistics.median(time_writer(write, path) for _ in range(repeats))
+        print(f"  write {who:7}{seconds:7.3f} s {path.stat().st_size / 1e6:6.0f} MB of file")
+
+    graphs.check_same(sparse.read(cluster, "copy", path).to_scipy(), ours.to_scipy())
+    sparse.open(cluster, "copy").drop()
+    jobs = {who: (time_reader, read) for who, read in readers.items()}
+    for who, (timer, how) in (jobs | {"HERDS": (time_our_reader, cluster.peers_file)}).items():
+        with multiprocessing.get_context("spawn").Pool(1) as process:
+            seconds, peak = process.apply(timer, (how, path, ours.nnz, repeats))
+        print(f"  read  {who:7}{seconds:7.3f} s {peak / 1e6:6.0f} MB at the peak", flush=True)
     ours.drop()
 
 

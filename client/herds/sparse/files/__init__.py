@@ -1,4 +1,4 @@
-"""Matrices in files. Only the parsers and the text writer load Arrow, and no node needs it."""
+"""Matrices in files. Arrow is loaded only to parse, to write text and to number scattered ids."""
 
 from herds.sparse.files.parallel import read_parallel
 from herds.sparse.files.reading import read, temporary

@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from herds.sparse.files import layout as layouts
-from herds.sparse.files import numbering
 from herds.sparse.files.entries import Contents, Entries, Options, Signs
 from herds.sparse.files.layout import CHOOSE_COLUMNS, Layout
 from herds.sparse.files.saving import FORMULA
-from herds.sparse.files.table import Table
+from herds.sparse.files.table import Table, tables
 from herds.sparse.files.text import FAILED_CELL, Chunk, TextFile, quoted
 
 ID_BYTES_MAX = 4096
@@ -57,10 +56,10 @@ class _Reader:
 
     def entries(self, chunks: Iterable[Chunk]) -> Iterator[Entries]:
         layout = self._layout
-        for chunk in chunks:
+        for chunk, table in tables(self._file, chunks, layout.dialect):
             if layout.text_ids:
                 self.refuse_tags(chunk)
-            if not (table := Table(self._file, chunk, layout.dialect)):
+            if not table:
                 continue
             if layout.text_ids:
                 rows, cols, names = self._text_ids(table)
@@ -99,7 +98,7 @@ class _Reader:
             table.refuse(pc.match_substring_regex(cells, _DOUBTFUL_INTEGER), column, what, problem)
         return ids
 
-    def _text_ids(self, table: Table) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    def _text_ids(self, table: Table) -> tuple[NDArray[Any], NDArray[Any], pa.Array]:
         ends = []
         for column, what in zip(self._layout.dialect.used, _ENDS, strict=False):
             ends.append(table.texts(column, what))
@@ -117,7 +116,7 @@ class _Reader:
         if not pc.all(pc.string_is_ascii(names)).as_py():  # Unicode has two spellings of "é".
             names = pa.array([unicodedata.normalize("NFC", name) for name in names.to_pylist()])
         rows, cols = np.asarray(coded.indices).reshape(2, -1)
-        return rows, cols, numbering.pack(names.to_numpy(zero_copy_only=False))
+        return rows, cols, names
 
     def _look_for_first_ids(self, ends: list[pa.Array]) -> None:
         if self._first_ids is None:

@@ -56,7 +56,7 @@ class Entries(NamedTuple):
     rows: NDArray[Any]
     cols: NDArray[Any]
     values: NDArray[Any] | None = None
-    names: NDArray[Any] | None = None  # Packed text ids, which `rows` and `cols` then index.
+    names: Any = None  # An Arrow array of text ids, which `rows` and `cols` then index.
 
 
 @dataclass

@@ -20,6 +20,7 @@ from herds.sparse.files.table import TRAILING_COMMENT, Dialect
 from herds.sparse.files.text import Chunk, FormatError, TextFile, is_comment, quoted
 
 _SAMPLE_LINES = 1000
+_SEPARATOR_LINES = 100
 _SAMPLE_CHARS = 1 << 18
 _HEAD_LINES = 20  # A header row is looked for among these.
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|\.\d+)([eEdD][+-]?\d+)?", re.A)
@@ -122,7 +123,7 @@ def _starts_with_numbers(cells: Sequence[str]) -> bool:
 
 
 def _separator(file: TextFile, sample: list[tuple[int, str]]) -> str:
-    lines = [text for _, text in sample]
+    lines = [text for _, text in sample[:_SEPARATOR_LINES]]
 
     def merit(separator: str) -> tuple[bool, ...]:
         rows = [split(line, separator) for line in lines]

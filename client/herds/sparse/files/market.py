@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from herds.sparse.files.entries import BLANKS, Contents, Entries, Options, Signs
-from herds.sparse.files.table import Dialect, Table
+from herds.sparse.files.table import Dialect, Table, tables
 from herds.sparse.files.text import COMMENT_MARKS, TextFile, quoted
 from herds.sparse.rows import SIDE_MAX
 
@@ -59,8 +59,8 @@ class _Reader:
         dialect = Dialect(BLANKS, len(fields), f"'{', '.join(fields)}'", range(len(fields)))
         promise = f"line {self._size_line} promises {self._promised:,}"
         seen = 0
-        for chunk in self._file.chunks():
-            if not (table := Table(self._file, chunk, dialect)):
+        for _, table in tables(self._file, self._file.chunks(), dialect):
+            if not table:
                 continue
             if seen + len(table) > self._promised:
                 raise table.error(self._promised - seen, f"one entry too many: {promise}")
@@ -133,7 +133,7 @@ class _Reader:
 
     def _indices(self, table: Table, axis: int) -> NDArray[np.int64]:
         what, size = f"the {self._axes[axis]}", self.shape[axis]
-        indices = table.integers(axis, what)
+        indices: NDArray[np.int64] = table.integers(axis, what)
         if indices.min() < 1 or indices.max() > size:
             problem = f"is not between 1 and {size:,}; Matrix Market counts from 1"
             table.refuse((indices < 1) | (indices > size), axis, what, problem)

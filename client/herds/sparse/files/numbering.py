@@ -7,7 +7,7 @@ take a short cut: a table of their span, when that is no larger than a PE's shar
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -25,13 +25,20 @@ _SMALL_SPAN = 1 << 16
 
 def number(ctx: ProgramContext, ids: Array) -> tuple[Array, int, Array]:
     """The number of each of this PE's `ids`, how many there are, and its own rows' labels."""
-    if ids.dtype != object:
-        bounds = [int(ids.min()), int(ids.max())] if len(ids) else []
-        counts, all_bounds = zip(*ctx.allgather((len(ids), bounds)), strict=True)
-        low, high = (pick(itertools.chain(*all_bounds), default=0) for pick in (min, max))
-        if high - low < max(_SMALL_SPAN, sum(counts) // ctx.npes):
-            return _by_table(ctx, ids, low, high - low + 1)
+    bounds = [int(ids.min()), int(ids.max())] if len(ids) else []
+    counts, all_bounds = zip(*ctx.allgather((len(ids), bounds)), strict=True)
+    low, high = (pick(itertools.chain(*all_bounds), default=0) for pick in (min, max))
+    if high - low < max(_SMALL_SPAN, sum(counts) // ctx.npes):
+        return _by_table(ctx, ids, low, high - low + 1)
     return _by_sorting(ctx, ids)
+
+
+def number_text(ctx: ProgramContext, chunks: list[Any]) -> tuple[Array, int, Array]:
+    """`number`, for Arrow arrays of text. Only distinct ids become Python strings."""
+    import pyarrow as pa
+
+    text = pa.large_string()
+    return _by_sorting(ctx, pa.chunked_array([c.cast(text) for c in chunks], text).combine_chunks())
 
 
 def _by_table(ctx: ProgramContext, ids: Array, low: int, span: int) -> tuple[Array, int, Array]:
@@ -46,7 +53,7 @@ def _by_table(ctx: ProgramContext, ids: Array, low: int, span: int) -> tuple[Arr
     return numbers[places], len(found), labels
 
 
-def _by_sorting(ctx: ProgramContext, ids: Array) -> tuple[Array, int, Array]:
+def _by_sorting(ctx: ProgramContext, ids: Any) -> tuple[Array, int, Array]:
     distinct, positions = _distinct(ids)
     step = max(1, len(distinct) // _SAMPLES_PER_PE)
     samples = np.sort(np.concatenate(ctx.allgather(distinct[::step].copy())))
@@ -60,19 +67,23 @@ def _by_sorting(ctx: ProgramContext, ids: Array) -> tuple[Array, int, Array]:
     check_shape((count, count))
     askers = np.repeat(np.arange(ctx.npes), list(map(len, asked)))
     # Owners answer in the order of asking and hold ascending ranges, so the answers line up.
-    (numbers,) = ctx.exchange(askers, (ranks + first).astype(np.uint32))
+    (numbers,) = ctx.exchange(askers, ranks + np.uint32(first))
     labels = send(ctx, [owned[(pe - first) % ctx.npes :: ctx.npes] for pe in range(ctx.npes)])
     return numbers[positions], count, np.concatenate(labels)
 
 
-def _distinct(ids: Array) -> tuple[Array, Array]:
-    """The sorted distinct ids, and where each of `ids` is among them."""
-    if ids.dtype != object:
-        return np.unique(ids, return_inverse=True)
-    # NumPy would sort every repeat, and compare strings the slow way.
-    place = {name: position for position, name in enumerate(sorted(set(ids)))}
-    positions = np.fromiter(map(place.__getitem__, ids), np.int64, len(ids))
-    return np.array(list(place), object), positions
+def _distinct(ids: Any) -> tuple[Array, Array]:
+    """The sorted distinct ids, and where each of `ids` is among them. Hashing drops the repeats."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if isinstance(ids, np.ndarray):
+        ids = pa.array(ids, pa.large_string() if ids.dtype == object else None)
+    coded = ids.dictionary_encode()
+    order = np.asarray(pc.sort_indices(coded.dictionary))
+    ranks = np.empty(len(order), np.uint32)
+    ranks[order] = np.arange(len(order))
+    return np.asarray(coded.dictionary.take(order)), ranks[np.asarray(coded.indices)]
 
 
 def send(ctx: ProgramContext, shares: list[Array]) -> list[Array]:

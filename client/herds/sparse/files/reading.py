@@ -169,8 +169,8 @@ def _ends(chunks: list[Entries]) -> list[Array]:
 def _numbered(ctx: ProgramContext, chunks: list[Entries], dtype: str) -> tuple[Array, int, Array]:
     if dtype != "object":
         return numbering.number(ctx, joined(_ends(chunks), dtype))
-    names = [numbering.unpack(cast(Array, chunk.names), dtype) for chunk in chunks]
-    numbers, count, labels = numbering.number(ctx, joined(names, dtype))
+    names = [chunk.names for chunk in chunks]
+    numbers, count, labels = numbering.number_text(ctx, names)
     tables = np.split(numbers, np.cumsum(list(map(len, names)), dtype=np.int64))[:-1]
     ends = [table[codes] for table, codes in zip(tables * 2, _ends(chunks), strict=True)]
     return joined(ends, "uint32"), count, labels

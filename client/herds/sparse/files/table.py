@@ -6,8 +6,10 @@ lines at a time. Either way each row knows its line, so that an error can name i
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +49,17 @@ class Dialect:
     header: str | None = None  # Files that were joined repeat it.
 
 
+def tables(
+    file: TextFile, chunks: Iterable[Chunk], dialect: Dialect
+) -> Iterator[tuple[Chunk, Table]]:
+    """Each chunk with its table. Arrow splits the next one meanwhile, without the GIL."""
+    with ThreadPoolExecutor(1) as splitter:
+        begun = (splitter.submit(lambda c: (c, Table(file, c, dialect)), c) for c in chunks)
+        for current, _ in itertools.pairwise(itertools.chain(begun, [None])):
+            assert current is not None
+            yield current.result()
+
+
 class Table:
     """The data lines of one chunk."""
 
@@ -61,7 +74,7 @@ class Table:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def error(self, row: int, problem: str) -> FormatError:
+    def error(self, row: int | np.integer[Any], problem: str) -> FormatError:
         return self._file.error(problem, int(self._lines[row]))
 
     def refuse(self, wrong: Any, column: int, what: str, problem: str) -> None:
