@@ -76,6 +76,8 @@ ROWS = (
     Row("idle-memory", "PSS of the child processes", MEMORY, DASK, 1, 2),
     Row("scatter_add", "10M updates, 1M slots per PE", SECONDS, MPI, 2.5, 3.2),
     Row("gather", "10M reads, 1M slots per PE", SECONDS, MPI, 1.5, 2),
+    Row("scatter_add-wide", "4M updates, 20M slots per PE", SECONDS, MPI, 1.5, 2),
+    Row("gather-wide", "4M reads, 20M slots per PE", SECONDS, MPI, 1, 1.5),
     Row("randperm", "10M per PE", SECONDS, MPI, 2, 3),
     Row("transpose", "200k rows, 2M entries", SECONDS, SCIPY, 0.7, 1),
     Row("permute", "its rows and columns", SECONDS, SCIPY, 1, 1.5),

@@ -8,7 +8,8 @@ from benchmarks.harness import check
 
 LARGE_ELEMENTS = (256 << 20) // 8
 BULK_PER_PE = 10_000_000
-_UPDATES_PER_SLOT = 10
+WIDE_PER_PE = 4_000_000
+WIDE_SLOTS_PER_ACCESS = 5  # So many that every access has to travel to its slot.
 
 
 def increment(x):
@@ -52,9 +53,9 @@ def check_shuffled(pieces, n):
 class CyclicTable:
     """One PE's view of a table dealt cyclically, and its `n` random accesses to it."""
 
-    def __init__(self, pe, npes, n):
+    def __init__(self, pe, npes, n, slots_per_access=0.1):
         self._pe, self._npes, self._n = pe, npes, n
-        self._slots = max(1, n // _UPDATES_PER_SLOT)
+        self._slots = max(1, int(n * slots_per_access))
         self.indices = self._indices_of(pe)
 
     def zeros(self):
@@ -64,9 +65,9 @@ class CyclicTable:
         return self._content_at(np.arange(self._slots) * self._npes + self._pe)
 
     def check_counts(self, counts):
-        size = self._slots * self._npes
-        total = sum(np.bincount(self._indices_of(pe), minlength=size) for pe in range(self._npes))
-        check(np.array_equal(counts, total[self._pe :: self._npes]))
+        indices = np.concatenate([self._indices_of(pe) for pe in range(self._npes)])
+        mine = indices.compress(indices % self._npes == self._pe) // self._npes
+        check(np.array_equal(counts, np.bincount(mine, minlength=self._slots)))
 
     def check_gathered(self, values):
         check(np.array_equal(values, self._content_at(self.indices)))

@@ -183,9 +183,9 @@ def darts(cluster, per_pe):
 
 
 @suite.row("scatter_add", work.BULK_PER_PE)
-def scatter_add(cluster, n):
+def scatter_add(cluster, n, *width):
     def program(ctx):
-        table = work.CyclicTable(ctx.pe, ctx.npes, n)
+        table = work.CyclicTable(ctx.pe, ctx.npes, n, *width)
         counts = table.zeros()
         seconds, _ = timed(ctx, ctx.scatter_add, counts, table.indices)
         table.check_counts(counts)
@@ -195,14 +195,24 @@ def scatter_add(cluster, n):
 
 
 @suite.row("gather", work.BULK_PER_PE)
-def gather(cluster, n):
+def gather(cluster, n, *width):
     def program(ctx):
-        table = work.CyclicTable(ctx.pe, ctx.npes, n)
+        table = work.CyclicTable(ctx.pe, ctx.npes, n, *width)
         seconds, values = timed(ctx, ctx.gather, table.contents(), table.indices)
         table.check_gathered(values)
         return seconds
 
     return max(cluster.run(program))
+
+
+@suite.row("scatter_add-wide", work.WIDE_PER_PE)
+def scatter_add_wide(cluster, n):
+    return scatter_add(cluster, n, work.WIDE_SLOTS_PER_ACCESS)
+
+
+@suite.row("gather-wide", work.WIDE_PER_PE)
+def gather_wide(cluster, n):
+    return gather(cluster, n, work.WIDE_SLOTS_PER_ACCESS)
 
 
 @suite.row("randperm", work.BULK_PER_PE)

@@ -79,8 +79,8 @@ def timed(comm, collective, *args):
 
 
 @suite.row("scatter_add", work.BULK_PER_PE)
-def scatter_add(comm, n):
-    table = work.CyclicTable(comm.rank, comm.size, n)
+def scatter_add(comm, n, *width):
+    table = work.CyclicTable(comm.rank, comm.size, n, *width)
     counts = table.zeros()
     seconds, _ = timed(comm, add_ones, counts, table.indices)
     table.check_counts(counts)
@@ -88,11 +88,21 @@ def scatter_add(comm, n):
 
 
 @suite.row("gather", work.BULK_PER_PE)
-def gather(comm, n):
-    table = work.CyclicTable(comm.rank, comm.size, n)
+def gather(comm, n, *width):
+    table = work.CyclicTable(comm.rank, comm.size, n, *width)
     seconds, values = timed(comm, read, table.contents(), table.indices)
     table.check_gathered(values)
     return seconds
+
+
+@suite.row("scatter_add-wide", work.WIDE_PER_PE)
+def scatter_add_wide(comm, n):
+    return scatter_add(comm, n, work.WIDE_SLOTS_PER_ACCESS)
+
+
+@suite.row("gather-wide", work.WIDE_PER_PE)
+def gather_wide(comm, n):
+    return gather(comm, n, work.WIDE_SLOTS_PER_ACCESS)
 
 
 @suite.row("randperm", work.BULK_PER_PE)
