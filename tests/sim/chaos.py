@@ -168,7 +168,8 @@ class Trial:
         def script(client):
             for workload in self.workloads:
                 refs = list(workload.acknowledged)
-                assert all(map(client.contains, refs)), "an acknowledged key is lost"
+                lost = [ref for ref in refs if not client.contains(ref)]
+                assert not lost, f"an acknowledged key is lost: {lost}"
                 for ref, value in zip(refs, client.fetch(refs), strict=True):
                     workload.check(ref, *workload.acknowledged[ref], value, world.amnesias)
                 if workload.finished:
@@ -184,13 +185,13 @@ class Trial:
         world.run(script)
 
 
-def run_seed(seed):
+def run_seed(seed, steps=STEPS):
     """Returns figures that sum the run up, and that the same seed must give again."""
     rng = random.Random(seed)
     scripts = [
-        [(rng.choice(steps), rng.getrandbits(32)) for _ in range(rng.randint(10, 30))]
+        [(rng.choice(own), rng.getrandbits(32)) for _ in range(rng.randint(10, 30))]
         # Each client leaves out some kinds of step, so that the others meet more often.
-        for steps in ([s for s in STEPS if rng.random() < 0.6] for _ in range(rng.randint(1, 3)))
+        for own in ([s for s in steps if rng.random() < 0.6] for _ in range(rng.randint(1, 3)))
     ]
     with simulation(seed, rng.randint(2, 4), node_timeout=rng.choice([60, 60, 60, 0.5])) as world:
         world.power_cuts = rng.random() < 0.5

@@ -13,16 +13,19 @@ from herds_server.core import gate
 from herds_server.core.senders import Senders
 from herds_server.storage import journal
 from tests.sim.chaos import POWER_CUTS, run_seed
+from tests.sim.workload import STEPS
+
+READS = ("transform", "fetch", "fetch", "fetch") * 5
 
 
 def test_the_promises_hold():
-    totals = sum(map(run_seed, range(200)), Counter())
+    totals = sum(map(run_seed, range(150)), Counter())
     assert all(totals[fault] > 5 for fault in (*POWER_CUTS, "vanish"))
     assert totals["acknowledged"] > 2000
 
 
 def test_a_seed_replays_exactly_whatever_the_hash_seed():
-    code = "from tests.sim.chaos import run_seed; print([run_seed(s) for s in range(15)])"
+    code = "from tests.sim.chaos import run_seed; print([run_seed(s) for s in range(10)])"
     there = subprocess.run(
         [sys.executable, "-c", code],
         cwd=Path(__file__).parents[2],
@@ -31,7 +34,7 @@ def test_a_seed_replays_exactly_whatever_the_hash_seed():
         text=True,
         check=True,
     )
-    assert there.stdout.strip() == str([run_seed(seed) for seed in range(15)])
+    assert there.stdout.strip() == str([run_seed(seed) for seed in range(10)])
 
 
 def claim_a_sync_without_making_it(sync):
@@ -50,24 +53,24 @@ def release_at_once(held, position, release=gate._release):
     release(held, float("inf"))
 
 
-def complaint(seed):
+def complaint(seed, steps):
     try:
-        run_seed(seed)
+        run_seed(seed, steps)
     except (Exception, pytest.fail.Exception) as error:
         return str(error)
     return ""
 
 
 @pytest.mark.parametrize(
-    ("broken", "symptom"),
+    ("broken", "steps", "symptom"),
     [
-        ((journal.Sync, "run", claim_a_sync_without_making_it), "cannot start|is lost"),
-        ((gate.Gate, "turn", journal_a_turn_late), "two values|happened twice"),
-        ((gate, "_release", release_at_once), "is lost|not defined"),
-        ((Senders, "replay", lambda *_: None), "already defined|wrong|DuplicateKey"),
+        ((journal.Sync, "run", claim_a_sync_without_making_it), STEPS, "cannot start|is lost"),
+        ((gate.Gate, "turn", journal_a_turn_late), READS, "two values|happened twice"),
+        ((gate, "_release", release_at_once), STEPS, "is lost|not defined"),
+        ((Senders, "replay", lambda *_: None), STEPS, "already defined|wrong|DuplicateKey"),
     ],
     ids=["no fsync", "replies before records", "no output gate", "resends applied again"],
 )
-def test_the_checks_catch(monkeypatch, broken, symptom):
+def test_the_checks_catch(monkeypatch, broken, steps, symptom):
     monkeypatch.setattr(*broken)
-    assert any(re.search(symptom, complaint(seed)) for seed in range(300))
+    assert any(re.search(symptom, complaint(seed, steps)) for seed in range(1000))

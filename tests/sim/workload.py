@@ -13,7 +13,7 @@ import pytest
 
 from herds import KeyRange, Ref
 from herds_proto import ops
-from herds_proto.errors import CycleError, DuplicateKey, HerdsError, NodeLost, Timeout
+from herds_proto.errors import CycleError, DuplicateKey, HerdsError, MissingKey, NodeLost, Timeout
 from tests.sim.kernels import NOISE, child_of, number, shaped
 from tests.sim.model import Key, Model
 
@@ -26,6 +26,7 @@ STEPS = (
 )
 _DEFINING = ("put", "transform", "transform", "spawn", "pair", "guarded", "transfer", "map")
 _FORMS = ("", "", "", "small", "large")
+_RANGE_KEYS_MAX = 8
 
 
 class Workload:
@@ -170,13 +171,13 @@ class Workload:
             self._note(out := self._new_ref(), Key("concat", inputs=tuple(inputs)))
             self.client.concat(out, inputs)
 
-    def _new_range(self, count, key_at):
+    def _new_range(self, count, key_at, chunk=_RANGE_KEYS_MAX):
         start = self.rng.randrange(3)
         keys = KeyRange(f"{self._name}r", range(start, start + count), next(self._fresh))
         refs = self._refs(keys)
         for position, ref in enumerate(refs):
             self._note(ref, key := key_at(position))
-            key.group = [other for other in refs if other.pe == ref.pe]
+            key.group = [ref] if chunk == 1 else [other for other in refs if other.pe == ref.pe]
         self._ranges.append(keys)
         return keys
 
@@ -184,7 +185,7 @@ class Workload:
         return [Ref(key, self.client.home(key)) for key in keys]
 
     def block(self):
-        signals = [next(self._fresh) for _ in range(self.rng.randint(1, 8))]
+        signals = [next(self._fresh) for _ in range(self.rng.randint(1, _RANGE_KEYS_MAX))]
         keys = self._new_range(len(signals), lambda position: Key("put", signals[position]))
         values = np.array(signals) * NOISE
         self.client.put(keys, values if self.rng.random() < 0.5 else values.tolist())
@@ -193,10 +194,14 @@ class Workload:
         for source in self._some(self._whole_ranges(), 1):
             salt, refs = next(self._fresh), self._refs(source)
             kind = self.rng.choice(["plain", "vectorized"])
-            out = self._new_range(len(refs), lambda i, s=salt, r=refs: Key("plain", s, (r[i],)))
+            chunk = self.rng.choice([1, _RANGE_KEYS_MAX])
+            keys = [Key("plain", salt, (ref,)) for ref in refs]
+            out = self._new_range(len(refs), keys.__getitem__, chunk)
             self._runs_each[salt] = len(refs)
             args = (kind, salt, "", kind == "plain" and not self.world.power_cuts)
-            self.client.map(out, self.kernel, [source], args=args, vectorized=kind != "plain")
+            self.client.map(
+                out, self.kernel, [source], args=args, vectorized=kind != "plain", chunk=chunk
+            )
 
     def _whole_ranges(self):
         return [r for r in self._ranges if all(ref in self.model.keys for ref in self._refs(r))]
@@ -265,8 +270,17 @@ class Workload:
             key = self.model.keys[ref]
             self.check(ref, key, self.model.signal(ref), value, amnesias)
             if key.kind in ("parent", "forward"):
-                child = self.client.fetch(child_of(key.salt, 0, self.world.npes))
-                assert number(child) == number(value), "a kernel's definitions happened twice"
+                self._check_child(key, value, amnesias)
+
+    def _check_child(self, key, value, amnesias):
+        """A fetch acknowledges nothing, so a power cut may undo a result along with its child."""
+        try:
+            child = self.client.fetch(child_of(key.salt, 0, self.world.npes))
+        except MissingKey:
+            if key.settled or amnesias == self.world.amnesias:
+                raise
+        else:
+            assert number(child) == number(value), "a kernel's definitions happened twice"
 
     def check(self, ref, key, signal, value, amnesias):
         assert number(value) // NOISE == signal, f"{ref} has a wrong value"
