@@ -150,7 +150,8 @@ class Programs:
 
     def _run(self, rank: _Rank, request: ops.Run, tell: Callable[[Output], None]) -> None:
         job = rank.job = self._monitor.begin_program(request.program.name, self._worker, tell)
-        self._session.on_output = partial(self._loop.call_soon_threadsafe, self._forward, job)
+        soon = self._loop.call_soon_threadsafe
+        self._session.on_output = lambda output: soon(self._forward, job, output)
         self._running = rank
         try:
             if rank.abort:

@@ -21,6 +21,7 @@ from herds_proto.monitoring import EVENTS_MAX, Event, Recording, StartTrace, Sto
 from herds_proto.notation import spell
 
 _COLLECTION_S = 30.0
+_GAP_NS = 2  # Or a viewer's rounding could make neighbouring slices overlap.
 _TRACKS = {"kernel": 1, "program": 2, "transfers": 3}
 
 
@@ -108,7 +109,7 @@ def _trace_events(events: Mapping[int, list[Event]]) -> Iterator[dict[str, Any]]
                 "args": _arguments(event),
             }
             if event.kind in _TRACKS:
-                yield {"ph": "X", **base, "dur": max(event.duration_ns, 0) / 1000}
+                yield {"ph": "X", **base, "dur": max(event.duration_ns - _GAP_NS, 0) / 1000}
             elif event.kind == "pulled":
                 times = sendings[event.address]
                 earlier = bisect.bisect_right(times, event.start_ns)

@@ -96,8 +96,9 @@ class KernelJob(Job):
         return upload.name if upload else "kernel"
 
     def stack(self) -> Stack | None:
-        recipe = self.recipe
-        return recipe and Stack("kernel", self.name_of(recipe), self.origin(), self.frames())
+        if (recipe := self.recipe) is None:
+            return None
+        return Stack("kernel", self.name_of(recipe), self.origin(), self.frames())
 
 
 class ProgramJob(Job):

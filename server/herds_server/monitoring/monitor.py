@@ -148,11 +148,10 @@ class Monitor:
 
     def _count_work(self) -> int:
         graph = self.core.graph
-        count = len(graph.queued) + len(graph.blocked)
         if self.core.shard.has_blocks:
-            recipes = graph.unfinished().values()
-            maps = [r for r in recipes if r.options and r.options.mapping == "each"]
-            count += sum(len(parse(recipe.out).indices) - 1 for recipe in maps)
+            count = sum(map(_calls_in, graph.unfinished().values()))
+        else:
+            count = len(graph.queued) + len(graph.blocked)
         return max(count - (self._kernels.elements_done if self._kernels else 0), 0)
 
     def _start_trace(self, limit: int) -> None:
@@ -174,3 +173,9 @@ class Monitor:
 
     def _discard_trace(self) -> None:
         self._timeline = self._tracer = self.core.shard.on_transfer = None
+
+
+def _calls_in(recipe: ops.Transform) -> int:
+    if recipe.options and recipe.options.mapping == "each":
+        return len(parse(recipe.out).indices)
+    return int(recipe.code != ops.Builtin.ASSEMBLE)

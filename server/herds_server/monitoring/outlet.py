@@ -21,6 +21,25 @@ _BYTES_PER_LINE = 200  # A longer line counts as several.
 _formatter = logging.Formatter()
 
 
+class _Allowance:
+    """A token bucket."""
+
+    def __init__(self) -> None:
+        self._lines, self._filled_at = float(BURST_LINES), time.monotonic()
+
+    def has_room(self) -> bool:
+        now = time.monotonic()
+        self._lines = min(self._lines + (now - self._filled_at) * LINES_PER_S, BURST_LINES)
+        self._filled_at = now
+        return self._lines >= 1
+
+    def spend(self, nbytes: int) -> bool:
+        if not self.has_room():
+            return False
+        self._lines -= 1 + min(nbytes, LINE_BYTES_MAX) // _BYTES_PER_LINE
+        return True
+
+
 class Outlet:
     """Users' threads write to it, and the event loop takes from it."""
 
@@ -30,7 +49,8 @@ class Outlet:
         self._lock = threading.RLock()  # A finalizer may print in the middle of a write.
         self._outputs: defaultdict[tuple[Job, Address], Output] = defaultdict(Output)
         self._unended: dict[Source, tuple[Job, Address, str, bytes]] = {}
-        self._tokens, self._filled_at = float(BURST_LINES), time.monotonic()
+        self._allowance = _Allowance()
+        self._asides = _Allowance()  # Records that most callers hide must not crowd out the rest.
         self._awake = False
 
     def write(self, job: Job, source: Source, data: bytes) -> None:
@@ -43,7 +63,7 @@ class Outlet:
                 text = piece.rstrip(b"\r\n")
                 if text == piece:
                     # One byte over the limit shows that it was cut.
-                    origin = origin or (job.origin() if self._has_room() else "")
+                    origin = origin or (job.origin() if self._allowance.has_room() else "")
                     self._unended[source] = job, subject, origin, text[: LINE_BYTES_MAX + 1]
                 elif piece == b"\r":  # A progress bar starts each line so.
                     continue
@@ -54,7 +74,8 @@ class Outlet:
     def log(self, job: Job, record: logging.LogRecord) -> None:
         text = _formatter.format(record).encode(errors="backslashreplace")
         with self._lock:
-            if output := self._admit(job, job.subject(), len(text)):
+            aside = record.levelno < logging.WARNING
+            if output := self._admit(job, job.subject(), len(text), aside=aside):
                 line = self._line("logging", job.origin(), text)
                 line.level, line.logger = record.levelno, printable(record.name)
                 output.lines.append(line)
@@ -77,20 +98,15 @@ class Outlet:
         if output := self._admit(job, subject, len(text)):
             output.lines.append(self._line(source, origin, text))
 
-    def _has_room(self) -> bool:
-        now = time.monotonic()
-        self._tokens = min(self._tokens + (now - self._filled_at) * LINES_PER_S, BURST_LINES)
-        self._filled_at = now
-        return self._tokens >= 1
-
-    def _admit(self, job: Job, subject: Address, nbytes: int) -> Output | None:
+    def _admit(
+        self, job: Job, subject: Address, nbytes: int, *, aside: bool = False
+    ) -> Output | None:
         """Where to put a line; `None` if it is only counted."""
         output = self._outputs[job, subject]
-        if not self._has_room():
-            output.dropped += 1
-            return None
-        self._tokens -= 1 + min(nbytes, LINE_BYTES_MAX) // _BYTES_PER_LINE
-        return output
+        if (self._asides if aside else self._allowance).spend(nbytes):
+            return output
+        output.dropped += 1
+        return None
 
     def _line(self, source: Source, origin: str, data: bytes) -> Line:
         return Line(time.time(), self._pe, source, printable(origin), as_text(data))

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable
 
-from herds.kernel import current
 from herds.session.echo import tagged
 from herds_server.monitoring.capture import capture
 from herds_server.monitoring.jobs import Job, ProgramJob
@@ -65,9 +64,8 @@ class UserOutput:
             return None
         jobs = self._jobs()
         job = next((job for job in jobs if job.worker and job.worker.ident == thread), None)
-        # A thread with no context was started by users' code; one with a context was abandoned.
-        if job is None and not hasattr(current, "context"):
-            job = next(iter(jobs), None)
+        if job is None and not threading.current_thread().name.startswith("herds-"):
+            job = next(iter(jobs), None)  # Users' code has started this thread.
         if job is None:
             return self._stray, self._strays
         job.hold_results_for(self.flush)
