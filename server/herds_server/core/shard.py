@@ -48,6 +48,7 @@ class Shard:
         self.forwards: dict[Address, Address] = {}  # The `Ref` that a key's kernel returned.
         self.children: dict[Address, list[Address]] = {}  # What a key's kernel defined.
         self.witnessed: dict[Address, Stored] = {}
+        self.lost: set[Address] = set()  # Witnessed, and to be computed again.
         self.codes: dict[int, Upload] = {code: Upload(code, n, None) for code, n in _builtins()}
         self.names: dict[str, Name] = {}
         self.catalog = Catalog()
@@ -220,6 +221,8 @@ class Shard:
             for address in (results if self.witnessed else ())
             if address in self.witnessed and not same(results[address], self.witnessed[address])
         }
+        if self.lost:
+            self.lost.difference_update(results)
         for address in diverged:
             del results[address]
         self.values.update(results)

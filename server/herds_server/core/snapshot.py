@@ -96,6 +96,8 @@ def forget_lost_values(shard: Shard) -> None:
         if all(verify(large) if address in shard.recipes else large.present for large in larges):
             continue
         del shard.values[address]
+        if address in shard.witnessed:
+            shard.lost.add(address)
         if address not in shard.recipes:
             message = (
                 f"the file that held {describe(address)} is missing or damaged, and there is no "

@@ -108,7 +108,7 @@ class Evaluator:
                     code = recipe.code
                 if bind is None or recipe.options is not None:
                     outcome = self._run_unusual(recipe, inputs)
-                    if address in self._shard.witnessed:  # It must be compared before any use.
+                    if address in self._shard.lost:  # It must be compared before any use.
                         outcome = on_host(outcome)
                 else:
                     inputs += recipe.args
