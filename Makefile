@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 # Where `make proto` writes the stubs.
 STUBS := proto
 
+.PHONY: test-gpu bench-gpu
 .PHONY: demo test chaos lint proto bench
 
 ## Start a local cluster, then run and verify randperm.
@@ -45,6 +46,15 @@ proto: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+## Run the GPU tests on a real one. With a CUDA 13 driver: make test-gpu CUDA=13
+CUDA ?= 12
+test-gpu: $(VENV)/.has-dev $(VENV)/.has-cuda$(CUDA)
+	HERDS_TEST_DEVICE=cuda:0 $(BIN)/python -m pytest tests/gpu $(ARGS)
+
+## Measure transforms on a GPU beside bare CuPy: make bench-gpu ARGS="--scale 0.25"
+bench-gpu: $(VENV)/.has-cuda$(CUDA)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("HERDS needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
@@ -53,6 +63,6 @@ $(VENV)/.has-herds: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-$(VENV)/.has-dev $(VENV)/.has-bench: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+$(addprefix $(VENV)/.has-,dev bench cuda12 cuda13): $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@ $(VENV)/.has-herds

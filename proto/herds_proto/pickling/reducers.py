@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from herds_proto.pickling.classes import is_numba
+from herds_proto.pickling.cupy_kernels import reduce_cupy_kernel
 from herds_proto.pickling.origins import import_named, installed_name
 
 Reduction = tuple[Any, ...]
@@ -38,7 +39,7 @@ def reduce_special(obj: Any) -> Reduction | None:
         if state.get("frozen") is False:
             state["siglist"] = []  # Only a record of the calls so far.
         return _rebuild_numba, (obj._reduce_class(), state)
-    return None
+    return reduce_cupy_kernel(obj)
 
 
 def _rebuild_numba(kind: Any, state: dict[str, Any]) -> Any:

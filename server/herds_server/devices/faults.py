@@ -1,9 +1,9 @@
 """Finds the key behind a fault that ruins the device for this process.
 
 Such a fault shows long after its launch, in whichever call comes next, and only a new process can
-use the device again. So the node restarts, and for a while waits for each kernel to finish. The work
-is asked for again, and a kernel that faults then is the culprit. A fault that does not recur costs
-one restart and fails nothing.
+use the device again. So the node restarts, and for a while waits for each kernel to finish. The
+work is asked for again, and a kernel that faults then is the culprit. A fault that does not recur
+costs one restart and fails nothing.
 """
 
 from __future__ import annotations

@@ -1,0 +1,43 @@
+"""What needs the `cuda12` or `cuda13` extra. Only the tests marked so need a GPU too."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from herds_proto.code import capture
+from herds_proto.pickling import dumps
+from tests.gpu.tools import DEVICE
+
+cupy = pytest.importorskip("cupy")
+needs_gpu = pytest.mark.skipif(not DEVICE.startswith("cuda:"), reason="run `make test-gpu`")
+
+SHIFT = cupy.ElementwiseKernel("T x, raw float64 by", "T y", "y = x + by[0]", "shift")
+CLEAR = cupy.RawKernel('extern "C" __global__ void clear(double* x) { x[0] = 0; }', "clear")
+
+
+def test_kernels_travel_as_their_source():
+    original = cupy.ElementwiseKernel(
+        "T x, raw int8 y", "T z", "z = f(x)", "k", preamble="#define f", options=("-DA",)
+    )
+    identity, _ = capture(original)
+    original._elementwise_kernel_memo[0] = (compiled for compiled in ())  # This will not pickle.
+    assert capture(original)[0] == identity
+    copy = pickle.loads(dumps(original))
+    for name in ("params", "operation", "name", "preamble", "kwargs", "return_tuple"):
+        assert getattr(copy, name) == getattr(original, name)
+    assert pickle.loads(dumps(cupy.add)) is cupy.add
+
+
+@needs_gpu
+def test_cupys_kernels_run_and_leave_their_inputs_alone(gpus, ns):
+    def clear(x):
+        CLEAR((1,), (1,), (x,))
+        return x
+
+    SHIFT(cupy.ones(1), cupy.ones(1))  # Having been used here must not matter.
+    x = gpus.put((ns, 0, 0), np.array([1.0, 2.0]))
+    cleared = gpus.transform((ns, 0, 1), clear, [x], device="gpu")
+    shifted = gpus.transform((ns, 0, 2), SHIFT, [cleared, x], device="gpu")
+    total = gpus.transform((ns, 0, 3), cupy.add, [shifted, x], device="gpu")
+    assert gpus.fetch(total).tolist() == [2, 5]
