@@ -91,6 +91,11 @@ def define_scalars(cluster, count, *, chained):
         check(cluster.fetch([("scalars", i, 0) for i in last]) == [i // NPES for i in last])
 
 
+def bytes_at_rest(cluster):
+    time.sleep(3.5)  # A node returns freed memory once it has been idle for two seconds.
+    return usage.private_bytes(cluster)
+
+
 @figure
 def scalars(size):
     """Memory and time for each scalar key, at two sizes."""
@@ -100,12 +105,14 @@ def scalars(size):
                 idle = usage.private_bytes(cluster)
                 with Stopwatch() as clock:
                     define_scalars(cluster, count, chained=kind == "transform")
-                plain = usage.private_bytes(cluster) - idle
+                busy = usage.private_bytes(cluster) - idle
+                plain = bytes_at_rest(cluster) - idle
                 cluster.delete(cluster.put(("scalars", -1, 0), 0))
-                indexed = usage.private_bytes(cluster) - idle
+                indexed = bytes_at_rest(cluster) - idle
             yield (
                 f"{kind}, {count:,} keys: {clock.seconds / count * 1e6:.1f} µs and "
-                f"{plain / count:.0f} bytes a key, {indexed / count:.0f} after a delete"
+                f"{busy / count:.0f} bytes a key, {plain / count:.0f} at rest, "
+                f"{indexed / count:.0f} after a delete"
             )
 
 
@@ -230,13 +237,16 @@ def small_fetches(cluster):
 
 def round_trip(cluster, array):
     """The seconds from client to node, from node to node and from node to client."""
+    array[:8].view(np.int64)[0] += 1  # A value that a node already has would not be sent.
     with Stopwatch() as up:
         key = cluster.put(("large", 0, 0), array)
+    cluster.flush()  # Until now the client has kept its copy.
     with Stopwatch() as across:
         length = cluster.fetch(cluster.transform(("large", 1, 0), len, [key]))
     with Stopwatch() as down:
         result = cluster.fetch(key)
-    check(length == len(array) and np.array_equal(result, array))
+    check(length == len(array))
+    check(all(map(np.array_equal, np.array_split(result, 64), np.array_split(array, 64))))
     cluster.drop("large")
     cluster.flush()
     return up.seconds, across.seconds, down.seconds
