@@ -7,11 +7,15 @@ Only deletions, listings and blocks need such searches. So an address is added b
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 
 from herds_proto.keys import Address, Field, Place, parse
 from herds_proto.ops import Selection
 from herds_proto.spans import ascending, overlap, remainder
+
+_CHUNK_ADDRESSES = 2048
 
 
 class _Spans:
@@ -46,10 +50,18 @@ class _Namespace:
         self.spans: dict[tuple[int, Field], _Spans] = {}
 
 
+@dataclass(slots=True)
+class _Backlog:
+    """`Catalog.fresh` as listings read it: the list itself, and a copy once that is emptied."""
+
+    addresses: list[Address]
+
+
 class Catalog:
     def __init__(self, addresses: Iterable[Address] = ()) -> None:
         self.fresh = list(addresses)
         self._namespaces: dict[Field, _Namespace] = {}
+        self._backlog: _Backlog | None = None
 
     def __bool__(self) -> bool:
         return bool(self.fresh or self._namespaces)
@@ -98,15 +110,20 @@ class Catalog:
                 for addresses in names.hidden.values() if hidden else ():
                     yield from addresses
 
-    def candidates(self, namespace: Field | None) -> list[Address]:
-        """`members`, and whatever has not been indexed yet. It parses nothing, and so is quick."""
-        found: list[Address] = []
+    def candidates(self, namespace: Field | None, *, backwards: bool) -> Iterator[list[Address]]:
+        """Chunks of `members`, and of all that is not indexed yet, as they were at this call.
+
+        It parses nothing, and so is quick.
+        """
+        indexed: list[Address] = []
         for name in self._namespaces if namespace is None else [namespace]:
             if names := self._namespaces.get(name):
-                found += names.keys
-                found += (address for spans in names.spans.values() for _, address, _ in spans.rows)
-        found += self.fresh
-        return found
+                indexed += names.keys
+                indexed += (row[1] for spans in names.spans.values() for row in spans.rows)
+        backlog = self._backlog = self._backlog or _Backlog(self.fresh)
+        older = chunks(lambda: indexed, backwards)
+        newer = chunks(lambda: backlog.addresses, backwards)
+        return chain(newer, older) if backwards else chain(older, newer)
 
     def select(self, selection: Selection, *, hidden: bool) -> list[Address]:
         """Members that `selection` touches, once each."""
@@ -131,7 +148,16 @@ class Catalog:
             elif place.indices:
                 spans = names.spans.setdefault((place.pe, place.version), _Spans())
                 spans.add(address, ascending(place.indices))
+        if self._backlog:
+            self._backlog.addresses, self._backlog = self.fresh.copy(), None
         self.fresh.clear()
+
+
+def chunks(addresses: Callable[[], list[Address]], backwards: bool) -> Iterator[list[Address]]:
+    """As many addresses as there are now, each chunk cut only when it is needed."""
+    count, step = len(addresses()), -1 if backwards else 1
+    starts = range(0, count, _CHUNK_ADDRESSES)[::step]
+    return (addresses()[first : min(first + _CHUNK_ADDRESSES, count)][::step] for first in starts)
 
 
 def _keys_within(address: Address, place: Place, keys: Mapping[Address, object]) -> list[Address]:

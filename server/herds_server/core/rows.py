@@ -12,25 +12,22 @@ from herds_proto.keys import Address, Field, pack
 from herds_proto.link.window import PACKET_BYTES
 from herds_proto.ops import Builtin, Transform
 from herds_proto.reports import CodeInfo, Page, Row, RowState
+from herds_server.core.catalog import chunks
 from herds_server.core.connection import Connection
 from herds_server.core.graph import Graph
 from herds_server.core.inspection import nbytes, state_of
 from herds_server.core.shard import Shard
 
-_CHUNK_ADDRESSES = 2048
 _CHUNKS_PER_ANSWER = 64
 _SCANS_PER_CONNECTION = 16
 _VISIBLE, _HIDDEN = b"\x94", b"\x95"  # How an address starts: an array of four, or of five.
 
 
 class _Scan:
-    """The addresses that were candidates at its start, and how far it has got."""
+    """Cuts chunks of matching addresses, of which many may be empty, into pages."""
 
-    def __init__(self, addresses: list[Address], sift: Callable[[list[Address]], list[Address]]):
-        self._chunks: Iterator[list[Address]] = (
-            sift(addresses[first : first + _CHUNK_ADDRESSES])
-            for first in range(0, len(addresses), _CHUNK_ADDRESSES)
-        )
+    def __init__(self, matches: Iterator[list[Address]]) -> None:
+        self._chunks = matches
         self._found: list[Address] = []
         self.more = True
 
@@ -98,9 +95,6 @@ class Rows:
 
     def _start(self, request: ops.Scan) -> _Scan:
         states, values = set(request.states), self._shard.values
-        addresses = self._candidates(request.namespace, states)
-        if request.newest_first:
-            addresses.reverse()
         prefix = _VISIBLE + pack(self._shard.rank)
         if request.namespace is not None:
             prefix += pack(request.namespace)
@@ -114,18 +108,22 @@ class Rows:
                 chunk = list(filterfalse(values.__contains__, chunk))
             return [address for address in chunk if address.startswith(prefix)]
 
-        return _Scan(addresses, sift)
+        return _Scan(map(sift, self._candidates(request.namespace, states, request.newest_first)))
 
-    def _candidates(self, namespace: Field | None, states: set[str]) -> list[Address]:
+    def _candidates(
+        self, namespace: Field | None, states: set[str], backwards: bool
+    ) -> Iterator[list[Address]]:
         shard, graph = self._shard, self._graph
         # A hidden key's failure is also that of its outputs, which no table lists.
         if states == {"failed"} and max(shard.failures, default=b"") < _HIDDEN:
-            return list(shard.failures)
-        if states == {"waiting"}:
-            return [*graph.blocked]
-        if states and states <= {"scheduled", "running"}:
-            return [*graph.queued, *shard.spawning]
-        return shard.catalog.candidates(namespace)
+            tabled = [*shard.failures]
+        elif states == {"waiting"}:
+            tabled = [*graph.blocked]
+        elif states and states <= {"scheduled", "running"}:
+            tabled = [*graph.queued, *shard.spawning]
+        else:
+            return shard.catalog.candidates(namespace, backwards=backwards)
+        return chunks(lambda: tabled, backwards)
 
     # Making rows
 
