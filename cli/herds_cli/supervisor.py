@@ -1,9 +1,9 @@
 """The process that keeps a local cluster's nodes alive, and no longer than their owner.
 
 A node cannot be trusted to notice that its owner has gone: it may be frozen, or inside a kernel
-that holds the GIL. This process runs no user code, so it always can. It imports the node's code once
-and forks each node from that, so they start at once and share the memory. That is safe because it
-never starts gRPC itself.
+that holds the GIL. This process runs no user code, so it always can. It imports the node's code
+once and forks each node from that, so they start at once and share the memory. That is safe because
+it never starts gRPC itself.
 
     python -m herds_cli.supervisor OWNER_PID NPES GRACE_SECONDS RUN_DIR SOCKET_DIR NODE_OPTIONS...
 

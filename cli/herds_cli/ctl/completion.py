@@ -10,7 +10,7 @@ from click.shell_completion import shell_complete
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print a shell's script for completing commands, options and keys.
+    """Print a script that completes commands and keys in a shell.
 
     \b
     Examples:

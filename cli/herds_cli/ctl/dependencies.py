@@ -80,10 +80,10 @@ def graph(
       herdsctl graph total,0,0 --output graph.svg
       herdsctl graph total,0,0 --format dot | dot -Tpng > graph.png
     """
-    form = "json" if wants_json() else form or (output and _SUFFIXES.get(output.suffix.lower()))
+    implied = _SUFFIXES.get(output.suffix.lower(), "tree") if output else "tree"
     with connect_to_look() as cluster:
         found = herds.inspection.graph(cluster, key, pe=pe, **sizes)
-    text = _FORMATS[form or "tree"](found)
+    text = _FORMATS["json" if wants_json() else form or implied](found)
     if output:
         output.write_text(click.unstyle(text) + "\n", encoding="utf-8")
     else:
@@ -148,9 +148,7 @@ def _verdict(cause: Cause) -> str:
     culprit = cause.culprit
     match cause.kind:
         case "cycle":
-            return (
-                f"{name(culprit)} depends on itself. Delete a key of the cycle, and define it anew."
-            )
+            return f"{name(culprit)} depends on itself. Define a key of this cycle differently."
         case "failed":
             return lines(cause.error.rstrip())
         case "undefined":
@@ -167,9 +165,10 @@ def _verdict(cause: Cause) -> str:
 
 
 def _without_cause(found: Explanation) -> str:
+    work = counted(found.unfinished, "key")
     verdicts = {
         "stored": "It has its value.",
-        "lazy": f"Nobody has asked for it. A fetch would compute {counted(found.unfinished, 'key')}.",
+        "lazy": f"Nobody has asked for it. A fetch would compute {work}.",
         "waiting": "Its inputs are on their way.",
     }
     verdict = verdicts[found.subject.state] if found.is_complete else "No cause so far."

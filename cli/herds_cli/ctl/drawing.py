@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import re
 import subprocess
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,9 @@ _COLOURS = {  # Fill and border.
     "undefined": ("#fff0f0", "#c92a2a"),
     "unreachable": ("#e3e5e8", "#c92a2a"),
 }
+_FONT = 'fontname="Helvetica", fontsize=11'
 _LINE_CHARS_MAX = 48
+_ERROR_CHARS_WIDE, _ERROR_LINES = 32, 4
 # What Mermaid reads as itself. All else could be Markdown, HTML, an icon or a directive.
 _NOT_PLAIN = re.compile(r"(?!(?<=\d)[:.]\d|(?<=[a-z0-9])_[a-z0-9])[^A-Za-z0-9 ,]")
 
@@ -52,8 +55,8 @@ def tree(graph: Graph) -> str:
 def dot(graph: Graph) -> str:
     text = [
         "digraph herds {",
-        '  graph [rankdir=LR, newrank=true, pad=0.2, nodesep=0.2, ranksep=0.45, fontname="Helvetica", fontsize=11]',
-        '  node [shape=box, style="rounded,filled", margin="0.14,0.07", fontname="Helvetica", fontsize=10]',
+        f"  graph [rankdir=LR, newrank=true, pad=0.2, nodesep=0.2, ranksep=0.4, {_FONT}]",
+        f'  node [shape=box, style="rounded,filled", margin="0.18,0.07", {_FONT}]',
         '  edge [color="#6b7480", arrowsize=0.7]',
     ]
     for pe, positions in _by_pe(graph).items():
@@ -129,7 +132,10 @@ def _edges(graph: Graph) -> Iterator[tuple[int, int]]:
 
 def _label(box: Box) -> list[str]:
     doing = f"{printable(box.kernel)}: {box.state}" if box.kernel else box.state
-    label = [_title(box), doing, _amount(box), _place(box) if box.pes[1:] else "", _failure(box)]
+    label = [_title(box), doing, _amount(box), _place(box) if box.pes[1:] else ""]
+    label += textwrap.wrap(
+        _failure(box), _ERROR_CHARS_WIDE, max_lines=_ERROR_LINES, placeholder="…"
+    )
     half = _LINE_CHARS_MAX // 2
     return [
         line if len(line) <= _LINE_CHARS_MAX else f"{line[:half]}…{line[1 - half :]}"

@@ -145,7 +145,7 @@ def _text(found: Description) -> str:
 @click.command()
 @reading
 def transforms() -> None:
-    """List the functions whose code the nodes hold, and their registered names.
+    """List the functions that the nodes hold, with their names.
 
     \b
     Examples:

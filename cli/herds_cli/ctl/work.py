@@ -37,10 +37,10 @@ from herds_cli.ctl.terminal import counted, echo_json, exit_if_partial
 @local_option
 @reading
 def run(target: str, args: tuple[str, ...], timeout: float | None) -> None:
-    """Run FUNCTION(ctx, *ARGS) on every PE, and print the results by rank.
+    """Run a program on every PE, and print the results by rank.
 
-    FUNCTION defaults to `main(ctx)`. A script without that runs once, here, and its
-    `herds.connect()` reaches the cluster. ARGS are passed as text.
+    It calls FUNCTION(ctx, *ARGS), by default `main(ctx)`, with ARGS as text. A script without
+    that runs once, here, and its `herds.connect()` reaches the cluster.
 
     \b
     Examples:

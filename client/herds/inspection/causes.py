@@ -52,9 +52,7 @@ def why(
 ) -> Explanation:
     """What `key` waits for, or would, and what has failed. It looks at up to `limit` keys."""
     inquiry = Inquiry(cluster)
-    if not (addresses := inquiry.addresses([key], pe)):
-        raise ValueError("the range has no keys")
-    walk = Walk(inquiry, addresses, "unfinished", final=_KINDS, limit=limit)
+    walk = Walk(inquiry, inquiry.addresses([key], pe), "unfinished", final=_KINDS, limit=limit)
     rows = [row for row in walk.rows.values() if row.state != "stored"]
     alike: dict[tuple[int, int, str], list[Row]] = {}
     for row in rows:

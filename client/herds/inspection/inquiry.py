@@ -73,7 +73,9 @@ class Inquiry:
         return pages
 
     def addresses(self, keys: Iterable[KeyLike | KeyRange], pe: int | None) -> list[Address]:
-        return self._cluster._spans(keys, pe)
+        if not (addresses := self._cluster._spans(keys, pe)):
+            raise ValueError("the range or list holds no key")
+        return addresses
 
     def rows(self, addresses: list[Address], inputs: ops.Inputs) -> dict[Address, Row]:
         """A row for each address. Those of a missing PE are "unreachable"."""
@@ -91,9 +93,11 @@ class Inquiry:
 
     def blocks(self, addresses: list[Address], inputs: ops.Inputs) -> dict[Address, Row]:
         """`rows`, but in place of a key or span that is cut from blocks, those blocks."""
-        rows = self.rows(addresses, "all")
-        held = [a for row in rows.values() for a in (row.inputs if row.is_view else [row.address])]
-        return rows if inputs == "all" and held == addresses else self.rows(held, inputs)
+        rows = self.rows(addresses, inputs)
+        if not (views := self.rows([a for a, row in rows.items() if row.is_view], "all")):
+            return rows
+        held = (views[a].inputs if a in views and views[a].is_view else [a] for a in rows)
+        return self.rows(list(itertools.chain.from_iterable(held)), inputs)
 
     def error(self, address: Address) -> str:
         """What a failed key's kernel raised, as text."""

@@ -68,15 +68,18 @@ def restart(cluster: Context, rank: int, *, timeout: float = 60) -> Rank:
     (before,) = status(cluster, [rank])
     if before.status is None:
         raise HerdsError(f"rank {rank} cannot be told to restart: {before.reason}")
+    neighbours = [(rank - 1) % cluster.npes, rank]  # It holds the second copy of the one before.
     while True:
         # A node in a later epoch ignores this, so it is safe to repeat until one answers.
         Inquiry(cluster).ask_all([rank], ops.Restart, before.status.epoch)
-        (now,) = status(cluster, [rank])
-        if now.status and now.status.epoch > before.status.epoch and not now.trouble:
+        previous, now = status(cluster, neighbours)
+        ailing = previous if previous.state == "up" and not now.trouble else now
+        if now.status and now.status.epoch > before.status.epoch and not ailing.trouble:
             return now
         if time.monotonic() > deadline:
             raise Timeout(
-                f"rank {rank} is not healthy {timeout:g} s after a restart: {now.trouble}"
+                f"{timeout:g} s after the restart, rank {ailing.rank} is not healthy: "
+                f"{ailing.trouble or 'it has yet to stop'}"
             )
         time.sleep(_RESTART_CHECK_S)
 
