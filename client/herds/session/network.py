@@ -127,6 +127,19 @@ class _Unusable:
         pass
 
 
+class _Helpers(concurrent.futures.ThreadPoolExecutor):
+    """Python stops every pool as a script ends, which is before its last tasks and its flush."""
+
+    def submit(
+        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[T]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(fn, *args, **kwargs)
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
 def client_loop() -> asyncio.AbstractEventLoop:
     """The one loop for all of this process's clusters: gRPC's poller serves several badly."""
     with _loop_lock:
@@ -139,5 +152,6 @@ _loop_lock = threading.Lock()
 @functools.cache
 def _start_loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = uvloop.new_event_loop()
+    loop.set_default_executor(_Helpers())
     threading.Thread(target=loop.run_forever, name="herds-network", daemon=True).start()
     return loop
