@@ -97,4 +97,6 @@ def test_another_pythons_values_are_served_and_only_its_code_is_refused(tmp_path
             with pytest.raises(herds.VersionMismatch, match="nothing was deleted"):
                 cluster.delete(("x", 0, 0))
             assert cluster.inspect(("lazy", 0, 0)).state == "lazy"
-            assert cluster.fetch(cluster.transform(("lazy", 0, 0), np.negative, [("x", 0, 0)])) == -4
+            assert (
+                cluster.fetch(cluster.transform(("lazy", 0, 0), np.negative, [("x", 0, 0)])) == -4
+            )
