@@ -54,7 +54,10 @@ def groupby(n):
 
 @functools.cache
 def _expected(build, n):
-    return build(n).compute(scheduler="synchronous")
+    import dask
+
+    with dask.config.set({"array.rechunk.method": "tasks"}):  # The other needs dask.distributed.
+        return build(n).compute(scheduler="synchronous")
 
 
 def _measure(build, scheduler_of, handle, n):

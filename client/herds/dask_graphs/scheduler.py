@@ -36,7 +36,7 @@ def get(context: Context, graph: Any, keys: Any, timeout: float | None) -> Any:
         graph = graph.__dask_graph__()
     graph = convert_legacy_graph(ensure_dict(graph))
     pass_by_value(graph)
-    wanted = list(dict.fromkeys(flatten(keys))) if isinstance(keys, list) else [keys]
+    wanted = list(dict.fromkeys(flatten([keys])))  # type: ignore[no-untyped-call]
     run = _Run(context, graph, wanted)
     with run.dispatcher:
         while run.unfinished:
@@ -48,7 +48,8 @@ def get(context: Context, graph: Any, keys: Any, timeout: float | None) -> Any:
             run.dispatcher.turn(seconds_left)
         refs = [ref_to(run.values[key].address) for key in wanted]
         values = context.fetch(refs, timeout=max(deadline - time.monotonic(), 0))
-    return nested_get(keys, dict(zip(wanted, values, strict=True)))
+    results = dict(zip(wanted, values, strict=True))
+    return nested_get(keys, results)  # type: ignore[no-untyped-call]
 
 
 @dataclass(slots=True)

@@ -24,7 +24,7 @@ from herds.session.calls import Calls
 from herds.session.diagnosis import Stall, find_stall
 from herds.tasks.jobs import Job, Source
 from herds_proto import ops
-from herds_proto.errors import Fault, HerdsError
+from herds_proto.errors import Fault, HerdsError, NodeLost
 from herds_proto.keys import Address, owner, pack
 from herds_proto.ops import Builtin, Options, Transform
 
@@ -51,6 +51,7 @@ class _Lane:
     load: int = 0
     finished: int = 0
     jobs: dict[Address, Job] = field(default_factory=dict)  # By their last address, oldest first.
+    siblings: dict[Address, Job] = field(default_factory=dict)  # By their other addresses.
     shipments: dict[int, _Shipment] = field(default_factory=dict)  # By call.
     released: list[Address] = field(default_factory=list)
     recalled_at: float = 0
@@ -64,14 +65,22 @@ class _Lane:
             return float("inf")
         return max(next(iter(self.shipments.values())).sent_at, self.recalled_at) + _LATE_S
 
+    def add(self, job: Job) -> None:
+        self.jobs[job.addresses[-1]] = job
+        self.load += job.weight
+        if job.outputs:
+            self.siblings.update(dict.fromkeys(job.addresses[:-1], job))
+
     def pop(self, address: Address) -> Job | None:
         if job := self.jobs.pop(address, None):
             self.load -= job.weight
+            for sibling in job.addresses[:-1] if job.outputs else ():
+                del self.siblings[sibling]
         return job
 
 
 class Dispatcher:
-    """For one thread, apart from `wake`. Leaving its block withdraws its jobs and frees its keys."""
+    """For one thread, apart from `wake`. Leaving its block ends its jobs and frees its keys."""
 
     def __init__(
         self,
@@ -89,7 +98,6 @@ class Dispatcher:
         self._indices = itertools.count()
         self._calls = Calls(self._session)
         self._lanes = [_Lane(pe) for pe in range(context.npes)]
-        self._early: dict[Address, Any] = {}  # Results of jobs that have more to come.
         self._now = self._session.network.now
         self._renewed_at = self._heard_at = self._now()
         self._stall: Stall | None = None
@@ -192,22 +200,23 @@ class Dispatcher:
         if jobs:
             try:
                 self._ship(lane, jobs)
-            except HerdsError as error:
+            except NodeLost as error:
                 self._lose(lane, error)
+            except HerdsError as error:
+                self._fail([job.addresses[-1] for job in jobs], Fault.of(error))
 
     def _ship(self, lane: _Lane, jobs: list[Job]) -> None:
         pe, namespace, indices = lane.pe, self._namespace, self._indices
         context, session = self._context, self._session
-        weight = 0
+        load_before = lane.load
         for job in jobs:
             job.pe, job.addresses = pe, [pack((pe, namespace, next(indices), 0))]
             if job.outputs:
                 job.addresses += [
                     pack((pe, namespace, next(indices), 0)) for _ in range(job.outputs)
                 ]
-            lane.jobs[job.addresses[-1]] = job
-            weight += job.weight
-        lane.load += weight
+                job.results = {}
+            lane.add(job)
         lane.has_lease = True
         session.emit(pe, ops.Lease(namespace))
         self._send_releases(lane)
@@ -231,7 +240,7 @@ class Dispatcher:
                 session.emit(pe, Transform(output, Builtin.PICK, (kernel,), (position,)))
             addresses += job.addresses
         call = self._calls.ask(pe, ops.Collect, addresses, self._sizes)
-        lane.shipments[call] = _Shipment(self._now(), weight, lane.finished)
+        lane.shipments[call] = _Shipment(self._now(), lane.load - load_before, lane.finished)
 
     def _recall(self, lane: _Lane, keep: int) -> None:
         jobs = list(lane.jobs.values())[keep:]
@@ -280,21 +289,30 @@ class Dispatcher:
                 self._fail(reply.addresses, reply.fault)
             case ops.Printed():
                 self._calls.show(reply.output)
-            case ops.Failure():
+            case ops.Failure() if reply.fault.kind == "NodeLost":
                 del self._calls.open[call]
                 self._lose(lane, reply.fault.error())
+            case ops.Failure():  # The node refuses us. Another try would go the same way.
+                del self._calls.open[call]
+                self._fail(getattr(request, "addresses", []), reply.fault)
+                self._answered(lane, request, [])
             case ops.Answer():
                 del self._calls.open[call]
                 self._answered(lane, request, reply.items)
 
     def _collected(self, lane: _Lane, reply: ops.Collected) -> None:
         for address, result in zip(reply.addresses, reply.values, strict=True):
-            if (job := lane.pop(address)) is None:
-                self._early[address] = result
-                continue
+            if (job := lane.jobs.get(address) or lane.siblings.get(address)) is None:
+                continue  # A new stream has repeated it.
+            results = [result]
+            if job.outputs:
+                job.results[address] = result
+                if len(job.results) < len(job.addresses):
+                    continue
+                results = [job.results[address] for address in job.addresses]
+            lane.pop(job.addresses[-1])
             lane.finished += job.weight
-            early = [self._early.pop(a) for a in job.addresses[:-1]] if job.outputs else []
-            self._source.done(job, [*early, result])
+            self._source.done(job, results)
 
     def _answered(self, lane: _Lane, request: Any, items: list[Address]) -> None:
         if type(request) is ops.Ping:

@@ -47,7 +47,8 @@ class Executor(concurrent.futures.Executor):
         context = self._context
         future: Future[T] = Future()
         self._check()
-        while type(fn) is partial:  # As arguments, these need no new code for each call.
+        # As arguments, what a partial holds needs no new code for each call.
+        while isinstance(fn, partial) and type(fn) is partial:
             fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
         try:
             function = context._frozen(fn, 0)
@@ -77,10 +78,10 @@ class Executor(concurrent.futures.Executor):
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1 or self._validate or not callable(fn):
-            return super().map(fn, *iterables, timeout=timeout, **options)
+            return super().map(self._once(fn), *iterables, timeout=timeout, **options)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])
-        results = super().map(_Chunked(fn), chunks, timeout=timeout, **options)
+        results = super().map(self._once(_Chunked(fn)), chunks, timeout=timeout, **options)
         return (result for chunk in results for result in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -94,6 +95,13 @@ class Executor(concurrent.futures.Executor):
             self._end("abort", wait=False)
             raise
         return False
+
+    def _once(self, fn: Any) -> Any:
+        """`fn`, frozen for many calls. If it cannot be, each of them will say why."""
+        try:
+            return self._context._frozen(fn, 0)
+        except TypeError:
+            return fn
 
     def _end(self, how: _Ending, wait: bool) -> None:
         with self._lock:

@@ -16,8 +16,10 @@ _BYTES_PER_WEIGHT = 4096
 class Job:
     __slots__ = (
         "addresses", "args", "files", "function", "inputs", "keywords", "nbytes", "outputs",
-        "owner", "pe", "weight",
+        "owner", "pe", "results", "weight",
     )  # fmt: skip
+
+    results: dict[Address, Any]  # Of one with several outputs, those that have come so far.
 
     def __init__(
         self,
@@ -38,9 +40,7 @@ class Job:
         # Its share of a PE's window. Heavy jobs take more, since they are dear to take back.
         self.weight = 1 + outputs + nbytes // _BYTES_PER_WEIGHT
         self.pe = -1
-        self.addresses: list[
-            Address
-        ] = []  # Its kernel's key, and each of several outputs'.
+        self.addresses: list[Address] = []  # Its kernel's key, and each of several outputs'.
 
 
 class Source(Protocol):
