@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -33,4 +32,6 @@ def card(title: str, facts: Mapping[str, object]) -> str:
 
 
 def _text(value: object) -> str:
+    import html  # Not with `import herds`: its tables are large.
+
     return html.escape(printable(str(value)))
