@@ -13,6 +13,7 @@ import click
 from herds_proto.errors import HerdsError
 from herds_proto.peers import Peers
 from herds_proto.sizes import parse_bytes
+from herds_server import allowance
 
 EXIT_CANNOT_START = 2  # As for a usage error: starting again would not help.
 
@@ -93,7 +94,7 @@ def main(
     try:
         peers = Peers.load(peers_file)
         nodes_on_host = peers.nodes_on_host(rank)
-        cap_threads(nodes_on_host)
+        cap_threads(nodes_on_host, contained=peers.one_host)
         raise_open_files_limit()
 
         # Only now: NumPy sizes its thread pool as it is imported.
@@ -122,10 +123,9 @@ def main(
         sys.exit(EXIT_CANNOT_START)
 
 
-def cap_threads(nodes_on_host: int) -> None:
+def cap_threads(nodes_on_host: int, *, contained: bool = False) -> None:
     """Give numeric libraries this node's share of the cores, unless the user has chosen."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    share = str(max(1, cores // nodes_on_host))
+    share = str(allowance.cores(nodes_on_host, contained=contained))
     os.environ.setdefault("NUMBA_NUM_THREADS", share)
     if "OMP_NUM_THREADS" not in os.environ:  # BLAS follows it, and its own variable would win.
         for name in _OPENMP_AND_BLAS_THREADS:

@@ -19,7 +19,7 @@ from herds_proto.errors import ConfigError
 
 NODE_TIMEOUT_DEFAULT = 60.0
 
-_KEYS = ("peers", "copies", "node_timeout", "share_files")
+_KEYS = ("peers", "copies", "node_timeout", "share_files", "one_host")
 _EXAMPLE = "as in\n  peers:\n    - node0:7400\n    - node1:7400"
 _UNQUOTED_IPV6 = re.compile(r"""(?<!["'])\[[0-9a-fA-F.]*:[\w:.%]*\](?::\d+)?""")
 
@@ -31,6 +31,7 @@ class Peers:
     copies: int  # How many nodes hold each journal.
     node_timeout: float = NODE_TIMEOUT_DEFAULT  # Seconds a caller waits for a node to come back.
     share_files: bool = True  # Whether processes on one host map the same large values.
+    one_host: bool = False  # Whether the nodes are containers on one machine, whatever their names.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Peers:
@@ -41,8 +42,9 @@ class Peers:
             addresses = _addresses(fields["peers"], path.parent)
             copies = _copies(fields.get("copies"), len(addresses))
             node_timeout = _node_timeout(fields.get("node_timeout"))
-            share_files = _share_files(fields.get("share_files"))
-            return cls(path, addresses, copies, node_timeout, share_files)
+            share_files = _flag(fields, "share_files", default=True)
+            one_host = _flag(fields, "one_host", default=False)
+            return cls(path, addresses, copies, node_timeout, share_files, one_host)
         except OSError as error:
             raise ConfigError(f"cannot read the peers file {path}: {error.strerror}") from None
         except ValueError as error:
@@ -61,13 +63,15 @@ class Peers:
 
     def nodes_on_host(self, rank: int) -> int:
         """How many ranks, this one included, the file places on this rank's machine."""
-        machines = [parse_address(address).machine for address in self.addresses]
-        return machines.count(self.address(rank).machine)
+        return len(self._ranks_beside(rank))
 
     def local_rank(self, rank: int) -> int:
         """How many lower ranks the file places on this rank's machine."""
-        machine = self.address(rank).machine
-        return sum(parse_address(address).machine == machine for address in self.addresses[:rank])
+        return self._ranks_beside(rank).index(rank)
+
+    def _ranks_beside(self, rank: int) -> list[int]:
+        machine, ranks = self.address(rank).machine, range(len(self.addresses))
+        return [other for other in ranks if self.one_host or self.address(other).machine == machine]
 
 
 def _complaint(node: yaml.Node, text: str) -> ValueError:
@@ -146,12 +150,12 @@ def _copies(node: yaml.Node | None, node_count: int) -> int:
     return int(text)
 
 
-def _share_files(node: yaml.Node | None) -> bool:
-    if node is None:
-        return True
-    text = _scalar(node, "share_files")
+def _flag(fields: dict[str, yaml.Node], name: str, *, default: bool) -> bool:
+    if (node := fields.get(name)) is None:
+        return default
+    text = _scalar(node, name)
     if text.lower() not in ("true", "false"):
-        raise _complaint(node, f"share_files must be true or false, not {text!r}")
+        raise _complaint(node, f"{name} must be true or false, not {text!r}")
     return text.lower() == "true"
 
 

@@ -20,6 +20,7 @@ from herds_proto.link.channels import listen
 from herds_proto.v1.link_pb2_grpc import add_LinkServicer_to_server
 from herds_proto.v1.store_pb2_grpc import add_StoreServicer_to_server
 from herds_proto.values import Codec, FileStore
+from herds_server import allowance
 from herds_server.config import NodeConfig
 from herds_server.core.administration import ProcessRequest
 from herds_server.core.connection import Connection
@@ -37,7 +38,7 @@ from herds_server.net.peers import InsideNetwork, PeerStream
 from herds_server.net.store import StoreService
 from herds_server.programs import Programs
 from herds_server.storage.durability import Durability
-from herds_server.storage.memory import Spiller, default_memory_limit
+from herds_server.storage.memory import Spiller
 from herds_server.storage.running import STRIKES_MAX, Running
 from herds_server.tuning import Heap, tune_interpreter
 from herds_server.worker import Worker
@@ -72,7 +73,9 @@ class Node:
         self._monitor = Monitor(config, self.turn)
         self._stopping: asyncio.Future[HerdsError | None] = self._loop.create_future()
         self._recovered: asyncio.Future[Core] = self._loop.create_future()
-        self._memory_limit = config.memory_limit or default_memory_limit(config.nodes_on_host)
+        self._memory_limit = config.memory_limit or allowance.memory_bytes(
+            config.nodes_on_host, contained=config.peers.one_host
+        )
         self._heap = Heap(self._memory_limit)
         try:
             self._files = FileStore(config.data_dir / "values", spare_bytes=self._memory_limit // 8)

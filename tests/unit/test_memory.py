@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from herds_proto.values import Codec, FileStore, freeze, thaw
-from herds_server.storage.memory import Spiller, default_memory_limit
+from herds_server.storage.memory import Spiller
 
 BUDGET = 200_000
 
@@ -77,20 +77,3 @@ def test_with_a_full_disk_values_stay_in_memory(store, spiller, room):
     stored += [freeze(value(i), store) for i in range(200, 210)]
     assert spiller.resident_bytes <= BUDGET
     assert thaw(stored) == [value(i) for i in range(210)]
-
-
-@pytest.mark.parametrize(
-    ("membership", "limits"),
-    [
-        ("0::/", {"memory.max": 4096}),
-        ("0::/job/step", {"job/memory.max": 4096, "job/step/memory.max": "max"}),
-        ("5:cpu:/\n4:memory:/docker/1f", {"memory/memory.limit_in_bytes": 4096}),
-    ],
-)
-def test_the_default_limit_is_a_share_of_the_cgroup(tmp_path, membership, limits):
-    assert default_memory_limit(2, root=tmp_path) > 1 << 20
-    texts = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
-    for name, text in {**texts, "proc/self/cgroup": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert default_memory_limit(2, root=tmp_path) == 2048

@@ -8,12 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from herds_proto.values import FileStore, Packed
@@ -30,36 +28,6 @@ _SETUP = """
     PRAGMA secure_delete = OFF;
     CREATE TABLE IF NOT EXISTS spilled (id INTEGER PRIMARY KEY, data BLOB);
 """
-
-
-def default_memory_limit(nodes_on_host: int, *, root: Path = Path("/")) -> int:
-    """One node's equal share of the host's memory, or of its cgroup's if that is less."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([host, *_cgroup_limits(root)]) // nodes_on_host
-
-
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers:
-            top, limit_file = mount, "memory.max"
-        elif "memory" in controllers.split(","):
-            top, limit_file = mount / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        # Every ancestor's limit applies, and a container sees its own group at the top.
-        group = PurePosixPath(name.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            if (limit := _read(top / ancestor / limit_file).strip()).isdigit():
-                yield int(limit)
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
 
 
 class _Entry(weakref.ref[Packed]):
