@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -50,6 +51,7 @@ class LinkService(link_pb2_grpc.LinkServicer):
             error = VersionMismatch(
                 f"PE {self._rank} runs Python {PYTHON} and its caller {greeting.python:.20}, and "
                 f"code cannot travel between them; run the caller with python{PYTHON}"
+                + _other_remedy(greeting.python)
             )
         elif (greeting.rank, greeting.npes) != (self._rank, self._npes):
             error = ConfigError(
@@ -104,6 +106,13 @@ class LinkService(link_pb2_grpc.LinkServicer):
             connection.rejection = Fault.raised(HerdsError, where, error)
         finally:
             core.close(connection)
+
+
+def _other_remedy(python: str) -> str:
+    """Only whoever deployed the nodes knows how to give them another Python."""
+    if command := os.environ.get("HERDS_REBUILD"):
+        return f", or rebuild the nodes: {command.replace('{python}', python[:20])}"
+    return ""
 
 
 class Shortcut:
