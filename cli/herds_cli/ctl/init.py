@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from herds_cli.ctl.compose import compose_files
 from herds_cli.ctl.options import named_peers_file, peers_option
 from herds_cli.ctl.terminal import printable
 from herds_proto.errors import ConfigError
@@ -39,6 +40,12 @@ _LAST_PORT = 65535
     help="HOST or HOST:PORT, in order of rank, between commas or spaces.",
 )
 @click.option(
+    "--compose",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Instead, write Docker Compose files for N containers, in this directory.",
+)
+@click.option(
     "--port",
     type=click.IntRange(1, _LAST_PORT),
     metavar="PORT",
@@ -50,10 +57,15 @@ _LAST_PORT = 65535
     metavar="1|2",
     help="How many nodes hold each journal.  [default: 2, given two nodes]",
 )
-@click.option("--force", is_flag=True, help="Replace the peers file. Credentials and data stay.")
+@click.option("--force", is_flag=True, help="Replace the files. Credentials and data stay.")
 @peers_option
 def init(
-    nodes: int | None, hosts: tuple[str, ...], port: int | None, copies: int | None, force: bool
+    nodes: int | None,
+    hosts: tuple[str, ...],
+    compose: int | None,
+    port: int | None,
+    copies: int | None,
+    force: bool,
 ) -> None:
     """Write a peers file and credentials for a new cluster.
 
@@ -62,10 +74,15 @@ def init(
       herdsctl init --nodes 4
       herdsctl init --hosts node0,node1,node2 --peers /shared/peers.yaml
       herdsctl init --hosts "$(scontrol show hostnames)" --nodes 8
+      herdsctl init --compose 8 --force
     """
+    if compose:
+        if nodes or hosts:
+            raise click.UsageError("--compose goes with neither --nodes nor --hosts")
+        _write_compose_files(compose, copies or min(compose, 2), port or FIRST_PORT, force)
+        return
     path = named_peers_file()
-    if path.exists() and not force:
-        raise ConfigError(f"{path} exists already; pass --force to replace it")
+    _require_absent(path, force)
     if hosts:
         addresses = _on_hosts(" ".join(hosts).replace(",", " ").split(), nodes or 1, port)
     else:
@@ -98,6 +115,27 @@ def create_cluster(path: Path, addresses: list[str], copies: int | None) -> Peer
     Credentials.load(peers.state_dir)
     (peers.state_dir / ".gitignore").write_text("*\n")
     return peers
+
+
+def _require_absent(path: Path, force: bool) -> None:
+    if path.exists() and not force:
+        raise ConfigError(f"{path} exists already; pass --force to replace it")
+
+
+def _write_compose_files(nodes: int, copies: int, port: int, force: bool) -> None:
+    if copies > nodes:
+        raise ConfigError("two copies need two nodes")
+    if port + nodes - 1 > _LAST_PORT:
+        raise ConfigError(f"there are not {nodes:,} ports from {port} up")
+    files = compose_files(nodes, copies, port)
+    for name in files:
+        _require_absent(Path(name), force)
+    for name, text in files.items():
+        Path(name).write_text(text)
+    click.echo(f"Wrote {' and '.join(files)}, with {nodes} ranks.")
+    if not Path("deploy/Dockerfile").exists():
+        click.echo("Set HERDS_SOURCE to a clone of HERDS, from which to build the image.")
+    click.echo("Start the nodes with `docker compose up --wait`.")
 
 
 def _on_hosts(hosts: list[str], nodes_each: int, port: int | None) -> list[str]:
