@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from herds import sparse
 from herds.apps import checks
 from herds.sparse.generators import scatter_points
-from herds.sparse.rows import compress
+from herds.sparse.routing import transposed
+from herds.sparse.rows import Rows, compress
 from tests.sparse.samples import assert_same, densities, dtypes, quick, random_matrix, seeds, sides
+from tests.unit import ranks
 
 
 @quick
@@ -22,8 +24,8 @@ def test_rearranging(pes, fresh, height, width, density, dtype, seed, k):
     ours, theirs = random_matrix(pes, fresh(), (height, width), density, dtype, seed)
     assert_same(ours, theirs)
     assert ours.dtype == (dtype and np.dtype(dtype))
-    assert_same(transposed := ours.transpose(fresh()), theirs.T)
-    assert checks.transpose(ours, transposed)
+    assert_same(flipped := ours.transpose(fresh()), theirs.T)
+    assert checks.transpose(ours, flipped)
     assert_same(ours.tril(fresh(), k), scipy.sparse.tril(theirs, min(k, width)))
     assert_same(ours.triu(fresh(), k), scipy.sparse.triu(theirs, min(k, width)))
     rows, cols = map(np.random.default_rng(seed).permutation, (height, width))
@@ -45,6 +47,40 @@ def test_arithmetic(pes, fresh, height, inner, width, density, first, second, se
     x = np.random.default_rng(seed).integers(9, size=(inner, 2)).astype(second)
     np.testing.assert_array_equal(a @ x, their_a @ x, strict=True)
     np.testing.assert_array_equal(a @ x[:, 0], their_a @ x[:, 0], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", *"bBhHiIqQfdgFDG", ">i4"])
+def test_every_type_of_value_is_kept(cluster, fresh, dtype):
+    dense = np.random.default_rng(0).integers(3, size=(7, 4)).astype(dtype)
+    places, native = dense.nonzero(), dense.astype(dense.dtype.newbyteorder("="))
+    name, moved = fresh(), fresh()
+
+    def program(ctx):
+        mine = [part[ctx.pe :: ctx.npes] for part in (*places, dense[places])]
+        sparse.from_coo(ctx, name, dense.shape, *mine).transpose(moved)
+
+    cluster.run(program)
+    assert_same(sparse.open(cluster, moved), native.T)
+
+
+def test_permuting_one_side_leaves_the_other_and_the_original(pes, fresh):
+    ours, theirs = random_matrix(pes, fresh(), (300, 300), 0.5, "float64", 1)
+    order = np.random.default_rng(1).permutation(300)
+    assert_same(ours.permute(fresh(), rows=order), theirs[order])
+    assert_same(ours.permute(fresh(), cols=order), theirs[:, order])
+    assert_same(ours, theirs)
+
+
+def test_no_rank_sends_more_than_its_own_rows_to_transpose():
+    whole = scipy.sparse.random_array((700, 2100), density=0.2, rng=0, format="csr")
+
+    def program(ctx):
+        share, wanted = whole[ctx.pe :: 7], whole.T.tocsr()[ctx.pe :: 7]
+        rows = Rows(share.indptr.astype(np.int64), share.indices.astype(np.uint32))
+        assert np.array_equal(transposed(ctx, rows, 2100).columns, wanted.indices)
+        assert ctx.mailbox.bytes_sent < rows.columns.nbytes
+
+    ranks.run(7, program)
 
 
 def test_a_product_is_summed_in_batches(cluster, fresh):

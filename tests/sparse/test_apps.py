@@ -154,6 +154,37 @@ def test_a_program_gets_its_share_of_each_result(pes, fresh):
             np.testing.assert_array_equal(share, whole[pe :: pes.npes])
 
 
+def test_a_program_makes_its_inputs_and_checks_every_app(cluster, fresh):
+    names = [fresh() for _ in range(6)]
+
+    def program(ctx):
+        graph = sparse.erdos_renyi(ctx, names[0], 1500, 0.01, seed=1, weighted=True)
+        assert checks.sssp(graph, 0, apps.sssp(graph, 0))
+        assert checks.components(graph, apps.components(graph))
+        assert checks.pagerank(graph, apps.pagerank(graph))
+        near = sparse.geometric(ctx, names[1], 1500, 0.05, seed=1)
+        assert checks.triangles(near, apps.triangles(near))
+
+        own = np.arange(ctx.pe, 1500, ctx.npes)
+        order = np.concatenate(ctx.allgather(apps.randperm(ctx, 1500, seed=1)))[own]
+        diagonal = sparse.from_coo(ctx, names[2], graph.shape, own, own)
+        shuffled = near.triu(names[3]).add(names[4], diagonal).permute(names[5], order, order[::-1])
+        assert checks.toposort(shuffled, *apps.toposort(shuffled))
+        assert checks.histogram(ctx, order % 9, apps.histogram(ctx, order % 9, 9))
+        assert checks.index_gather(ctx, own, order, apps.index_gather(ctx, own, order))
+
+    cluster.run(program)
+
+
+@pytest.mark.parametrize("delta", [None, 1e-9])
+def test_sssp_with_many_vertices_pending_at_all_scales(cluster, ns, delta):
+    rng = np.random.default_rng(0)
+    theirs = scipy.sparse.random_array((20_000, 20_000), density=4e-4, rng=rng, format="csr")
+    theirs.data = 10 ** (30 * theirs.data)
+    distances = apps.sssp(sparse.from_scipy(cluster, ns, theirs), 1, delta=delta)
+    np.testing.assert_array_equal(distances, csgraph.dijkstra(theirs, indices=1))
+
+
 def test_checkers_refuse_wrong_results(cluster, fresh):
     graph = from_edges(cluster, fresh(), 5, [(0, 1), (1, 2), (0, 2), (3, 4)], [1, 1, 5, 1])
     upper = sparse.from_scipy(cluster, fresh(), np.triu(np.ones((3, 3))))

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -64,6 +66,16 @@ def test_a_failed_build_leaves_no_matrix(cluster, ns, error):
     assert bool(list(cluster.keys(ns))) == (error is SystemError)  # Only a crash leaves remains.
     assert_same(sparse.from_scipy(cluster, ns, DENSE), DENSE)
     assert not cluster.contains((ns, 4, 0))
+
+
+def test_a_matrix_outlives_a_client_that_is_killed(cluster, ns):
+    script = f"""
+import os, herds, herds.sparse
+herds.sparse.from_coo(herds.connect({str(cluster.peers_file)!r}), {ns!r}, (2, 2), [1], [0], [7])
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert_same(sparse.open(cluster, ns), np.array([[0, 0], [7, 0]]))
 
 
 def test_a_matrix_survives_its_client_and_its_nodes(tmp_path):

@@ -48,6 +48,22 @@ def test_results_are_private_copies(npes):
     assert run(npes, program) == [[0, 0, 0]] * npes
 
 
+@pytest.mark.parametrize("npes", SIZES)
+@pytest.mark.parametrize("length", [0, 5, 200_000])
+def test_alltoall_sends_each_parcel_to_its_rank_alone(npes, length):
+    def parcel(source, target):
+        numbers = np.arange(length) + 10 * source + target
+        return f"for {target}", numbers, numbers[:9:2], np.eye(3, 2, source, order="F")
+
+    def program(ctx):
+        for source, got in enumerate(ctx.alltoall([parcel(ctx.pe, pe) for pe in range(npes)])):
+            assert all(map(np.array_equal, got, parcel(source, ctx.pe)))
+            assert all(array.flags.aligned and array.flags.writeable for array in got[1:])
+        return ctx.mailbox.bytes_sent
+
+    assert max(run(npes, program, slow=0)) <= (npes - 1) * (8 * length + 1000)
+
+
 def test_values_larger_than_a_letter():
     big = np.arange(700_001)
 
@@ -112,6 +128,7 @@ CALLS = {
     r"broadcast\(root=0\)": lambda ctx: ctx.broadcast(1),
     r"broadcast\(root=1\)": lambda ctx: ctx.broadcast(1, 1),
     r"allgather\(\)": lambda ctx: ctx.allgather(1),
+    r"alltoall\(\)": lambda ctx: ctx.alltoall([1] * ctx.npes),
     r"op='sum'\)": lambda ctx: ctx.allreduce(1),
     r"op='max'\)": lambda ctx: ctx.allreduce(1, "max"),
     r"shape=\(99999,\)": lambda ctx: ctx.allreduce(np.ones(99999)),
@@ -150,6 +167,8 @@ def test_bad_arguments_raise_at_the_call_and_do_no_harm():
             ctx.broadcast(1, root=2)
         with pytest.raises(ValueError, match="mean"):
             ctx.allreduce(1, "mean")
+        with pytest.raises(ValueError, match="each of 2 PEs, not 1"):
+            ctx.alltoall([1])
         with pytest.raises(TypeError, match="list"):
             ctx.allreduce([1])
         return ctx.allreduce(1)

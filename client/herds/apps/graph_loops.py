@@ -10,29 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from herds.program.compiled import compiled, prefetch
+from herds.program.compiled import LINE_BYTES, compiled, copy_line, prefetch
 from herds.sparse.loops import locate
 
 Offsets = NDArray[np.int64]
 Indices = NDArray[np.uint32]
 Reals = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-Links = NDArray[np.uint32 | np.uint64]
+Links = NDArray[Any]  # uint32 where that can number the entries.
 
 _ONE = np.uint64(1)
 _AHEAD = 8  # How many items before its use a random place is prefetched.
+_LINE = LINE_BYTES // 4  # In indices.
 _BLOCK = 256  # Items that are looked up together, so that their cache misses overlap.
 
 
 @compiled
 def take_near(
-    pending: Indices, distances: Reals, bound: float, is_pending: Flags
+    pending: Indices, waiting: Reals, bound: float, is_pending: Flags
 ) -> tuple[Indices, Indices, float]:
-    """The pending slots within the bound; the others, and the least of their distances."""
+    """The slots that wait at a distance within the bound; the others, and their least."""
     near, far = np.empty_like(pending), np.empty_like(pending)
-    waiting = np.empty(len(pending))
-    for i in range(len(pending)):
-        waiting[i] = distances[pending[i]]
     count, lowest = np.uint64(0), np.inf
     for i in range(len(pending)):
         is_near = waiting[i] <= bound
@@ -122,9 +120,11 @@ def accept(slots: Indices, offers: Reals, distances: Reals, is_pending: Flags) -
 @compiled
 def spread(offsets: Offsets, places: Indices, amounts: Reals, totals: Reals) -> None:
     """Add each row's amount to the total of each of its columns."""
+    last = np.uint64(len(places) - 1)
     for slot in range(len(amounts)):
         amount = amounts[slot]
         for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + 1])):
+            prefetch(totals, places[min(entry + np.uint64(4 * _AHEAD), last)])
             totals[places[entry]] += amount
 
 
@@ -151,41 +151,74 @@ def close_wedges(
     their_columns: Indices,
     host: int,
     npes: int,
-    is_neighbour: NDArray[np.uint8],
+    marks: Indices,
 ) -> int:
-    """Count the paths i, j, k with an edge (i, k), where i is ours and j is PE `host`'s."""
-    closed, first, height = 0, 0, len(offsets) - 1
-    spans = np.empty((0, 2), np.uint64)
-    ends = np.empty(_BLOCK, np.uint64)
-    for first in range(0, height, _BLOCK):
+    """Count the paths i, j, k with an edge (i, k), where i is ours and j is PE `host`'s.
+
+    `marks` has a cleared bit for each vertex.
+    """
+    closed, spans = 0, np.empty((0, 2), np.uint64)
+    ends, thirds = np.empty(_BLOCK, np.uint64), np.empty(_BLOCK + _LINE, np.uint32)
+    for first in range(0, len(offsets) - 1, _BLOCK):
         block = offsets[first : first + _BLOCK + 1]
-        if len(spans) <= block[-1] - block[0] + _AHEAD:
-            spans = np.zeros((2 * (block[-1] - block[0] + _AHEAD), 2), np.uint64)
+        if len(spans) <= block[-1] - block[0] + 2 * _AHEAD:
+            spans = np.zeros((2 * (block[-1] - block[0] + 2 * _AHEAD), 2), np.uint64)
+        _find_spans(block, columns, their_offsets, host, npes, spans, ends)
         found = np.uint64(0)
         for row in range(len(block) - 1):
-            for entry in range(np.uint64(block[row]), np.uint64(block[row + 1])):
-                spans[found, 0], owner = locate(columns[entry], npes)
-                found += np.uint64(owner == np.uint64(host))
-            ends[row] = found
-        for i in range(found):
-            slot = spans[i, 0]
-            spans[i, 0], spans[i, 1] = their_offsets[slot], their_offsets[slot + _ONE]
-        found = np.uint64(0)
-        for row in range(len(block) - 1):
-            if found == ends[row]:
-                continue
-            mine = columns[block[row] : block[row + 1]]
-            for column in mine:
-                is_neighbour[column] = 1
+            start, end, held = np.uint64(block[row]), np.uint64(block[row + 1]), np.uint64(0)
+            for entry in range(start, end):
+                marks[np.uint32(columns[entry] >> 5)] |= 1 << (columns[entry] & 31)
             for i in range(found, ends[row]):
-                prefetch(their_columns, spans[i + np.uint64(_AHEAD), 0])
-                prefetch(their_columns, spans[i + np.uint64(_AHEAD), 1] - _ONE)
-                for entry in range(spans[i, 0], spans[i, 1]):
-                    closed += is_neighbour[their_columns[entry]]
-            found = ends[row]
-            for column in mine:
-                is_neighbour[column] = 0
+                prefetch(their_columns, spans[i + np.uint64(2 * _AHEAD), 0])
+                prefetch(their_columns, spans[i + np.uint64(2 * _AHEAD), 0] + np.uint64(_LINE - 1))
+                at, stop = spans[i, 0], spans[i, 1]
+                while True:
+                    count = min(stop - at, np.uint64(_LINE))
+                    if at + np.uint64(_LINE) <= np.uint64(len(their_columns)):
+                        copy_line(thirds, held, their_columns, at)
+                    else:
+                        for j in range(count):
+                            thirds[held + j] = their_columns[at + j]
+                    held, at = held + count, at + count
+                    if held >= _BLOCK:
+                        closed, held = closed + _count_marked(thirds, held, marks), np.uint64(0)
+                    if at == stop:
+                        break
+            closed, found = closed + _count_marked(thirds, held, marks), ends[row]
+            for entry in range(start, end):
+                marks[np.uint32(columns[entry] >> 5)] = 0
     return closed
+
+
+@compiled
+def _find_spans(
+    block: Offsets,
+    columns: Indices,
+    their_offsets: Offsets,
+    host: int,
+    npes: int,
+    spans: NDArray[np.uint64],
+    ends: NDArray[np.uint64],
+) -> None:
+    """List the spans of the host's rows that these rows point to, and where each row's end."""
+    found = np.uint64(0)
+    for row in range(len(block) - 1):
+        for entry in range(np.uint64(block[row]), np.uint64(block[row + 1])):
+            spans[found, 0], owner = locate(columns[entry], npes)
+            found += np.uint64(owner == np.uint64(host))
+        ends[row] = found
+    for i in range(found):
+        slot = spans[i, 0]
+        spans[i, 0], spans[i, 1] = their_offsets[slot], their_offsets[slot + _ONE]
+
+
+@compiled
+def _count_marked(vertices: Indices, count: Any, marks: Indices) -> int:
+    total = 0
+    for i in range(count):
+        total += marks[np.uint32(vertices[i] >> 5)] >> (vertices[i] & 31) & 1
+    return total
 
 
 @compiled

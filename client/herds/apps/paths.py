@@ -1,8 +1,9 @@
 """Shortest paths by delta-stepping, and breadth-first search as its case of unit weights.
 
-In each step every PE relaxes the edges of its pending vertices in the lowest bucket of distances,
-and offers the improvements to their owners. It remembers its best offer for each vertex, so a hub
-hears from a PE at most once in a step.
+In each step every PE relaxes the edges of its pending vertices up to a bound, and offers the
+improvements to their owners. It remembers its best offer for each vertex, so a hub hears from a PE
+at most once in a step. Since steps are dear, the bound moves on by a bucket in each, without
+waiting for the last bucket to drain, and a nearly empty bucket is topped up from the next ones.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from herds.sparse.rows import Array, Rows
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
 
-_WORTHWHILE_VERTICES = 1024  # Relaxing fewer takes less time than the step's messages do.
+_WORTHWHILE_VERTICES = 256  # Relaxing fewer takes less time than the step's messages do.
 
 
 def bfs(graph: Matrix, source: int | str) -> NDArray[np.int64]:
@@ -69,7 +70,7 @@ def _sssp(ctx: ProgramContext, graph: Matrix, source: Any, delta: float | None) 
         # About one edge of a vertex stays within a bucket, so few are relaxed twice.
         positive = np.sort(samples[samples > 0])
         typical = float(positive[len(positive) // 2]) if len(positive) else 1
-        delta = typical * (graph.shape[0] / max(graph.nnz, 1))
+        delta = 1.5 * typical * (graph.shape[0] / max(graph.nnz, 1))
     return _distances(ctx, graph, rows._replace(values=weights), source, delta)
 
 
@@ -78,24 +79,23 @@ def _distances(ctx: ProgramContext, graph: Matrix, rows: Rows, source: Any, delt
 
     start = row_of(ctx, graph, source)
     halo = Halo.of(rows.columns, graph.shape[0])
-    edges = rows.offsets, halo.places, np.empty(0) if rows.values is None else rows.values
+    weights = np.empty(0) if rows.values is None else rows.values
     best, room = np.full(len(halo.vertices), np.inf), np.empty(len(halo.vertices) + 1, np.uint32)
     distances, is_pending = np.full(rows.height, np.inf), np.zeros(rows.height, np.bool_)
     pending = np.array([start // ctx.npes] if start % ctx.npes == ctx.pe else [], np.uint32)
-    distances[pending] = lowest = 0.0
-    width = delta
+    distances[pending] = lowest = bound = 0.0
     while lowest < math.inf:
-        near, pending, waiting = loops.take_near(pending, distances, lowest + width, is_pending)
-        # Nearly empty buckets are taken several at a time.
-        is_idle = len(pending) and len(near) < max(_WORTHWHILE_VERTICES, len(pending) // 32)
-        width = 2 * width if is_idle else max(delta, width / 2)
+        bound, waiting = max(bound, lowest) + delta, distances.take(pending)
+        least = max(_WORTHWHILE_VERTICES, len(pending) // 32)
+        reach = np.partition(waiting, least)[least] if least < len(pending) else math.inf
+        near, pending, left = loops.take_near(pending, waiting, max(bound, reach), is_pending)
 
-        improved = loops.relax(near, distances, *edges, best, room)
+        improved = loops.relax(near, distances, rows.offsets, halo.places, weights, best, room)
         ends, slots, offers, offered = loops.make_offers(improved, halo.vertices, best, ctx.npes)
-        parts, lowest = map(slice, [0, *ends], ends), min(waiting, offered)
+        parts, lowest = map(slice, [0, *ends], ends), min(left, offered)
         parcels = ctx.alltoall([(lowest, slots[part], offers[part]) for part in parts])
 
         lowest = min(parcel[0] for parcel in parcels)
-        fresh = [loops.accept(*parcel[1:], distances, is_pending) for parcel in parcels]
+        fresh = [loops.accept(to, offer, distances, is_pending) for _, to, offer in parcels]
         pending = np.concatenate([pending, *fresh])
     return distances

@@ -8,7 +8,6 @@ own rows before the PEs tell one another which columns they have struck.
 
 from __future__ import annotations
 
-import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,19 +41,18 @@ def _toposort(ctx: ProgramContext, matrix: Matrix) -> Array:
     loops.link_columns(rows.offsets, rows.columns, heads, links, left)
 
     ready = np.flatnonzero(rows.lengths() == 1).astype(np.uint32)
-    struck, found, unplaced = ready[:0], [np.empty((0, 2), np.uint32)], n
+    struck, found, unplaced = ready[:0], [room[:0]], n
     while unplaced:
-        mine = loops.peel(struck, ready, heads, links, left, room)
-        level = ctx.alltoall([mine.copy()] * ctx.npes)
+        mine = loops.peel(struck, ready, heads, links, left, room).copy()
+        mine[:, 0] = mine[:, 0] * ctx.npes + ctx.pe
+        level = ctx.alltoall([mine] * ctx.npes)
         if not any(map(len, level)):
             break
         found += level
         unplaced -= sum(map(len, level))
-        others = [pivots[:, 1] for pe, pivots in enumerate(level) if pe != ctx.pe]
+        others = [pivots[:, 1] for pivots in level if pivots is not mine]
         struck, ready = np.concatenate([ready[:0], *others]), ready[:0]
 
-    for pe, pivots in zip(itertools.cycle(range(ctx.npes)), found[1:]):
-        pivots[:, 0] = pivots[:, 0] * ctx.npes + pe
     pivots = np.concatenate(found)
     uses = np.bincount(pivots[:, 1], minlength=1)
     if uses.max() > 1:

@@ -35,7 +35,7 @@ def _triangles(ctx: ProgramContext, graph: Matrix) -> int:
     rows = graph.local_rows()._replace(values=None)
     if not _is_oriented(ctx, rows):
         rows = _oriented(ctx, rows, n)
-    marks = np.zeros(n, np.uint8)
+    marks = np.zeros(n // 32 + 1, np.uint32)
     closed = sum(
         loops.close_wedges(*rows[:2], *theirs[:2], host, ctx.npes, marks)
         for host, theirs in visits(ctx, rows, rows.columns, n)

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from herds.program.columns import Array
-from herds.program.compiled import compiled
+from herds.program.compiled import compiled, prefetch
 
 _ONE = np.uint64(1)
+_AHEAD = 32
+_CACHED_ITEMS = 1 << 22  # In a smaller table, prefetching costs more than it saves.
 
 
 @compiled
@@ -53,6 +55,8 @@ def deal(
 @compiled
 def add_one_value(local: Array, slots: Array, value: Any) -> int:
     for i in range(len(slots)):
+        if len(local) > _CACHED_ITEMS:
+            prefetch(local, slots[min(i + _AHEAD, len(slots) - 1)])
         slot = np.uint64(slots[i])
         if slot >= np.uint64(len(local)):
             return i
@@ -63,6 +67,8 @@ def add_one_value(local: Array, slots: Array, value: Any) -> int:
 @compiled
 def add_values(local: Array, slots: Array, values: Array) -> int:
     for i in range(len(slots)):
+        if len(local) > _CACHED_ITEMS:
+            prefetch(local, slots[min(i + _AHEAD, len(slots) - 1)])
         slot = np.uint64(slots[i])
         if slot >= np.uint64(len(local)):
             return i
@@ -73,6 +79,8 @@ def add_values(local: Array, slots: Array, values: Array) -> int:
 @compiled
 def take(source: Array, slots: Array, out: Array) -> int:
     for i in range(len(slots)):
+        if len(source) > _CACHED_ITEMS:
+            prefetch(source, slots[min(i + _AHEAD, len(slots) - 1)])
         slot = np.uint64(slots[i])
         if slot >= np.uint64(len(source)):
             return i

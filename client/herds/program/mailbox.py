@@ -36,4 +36,4 @@ class Mailbox(Protocol):
         """Wait until the keys that this rank has defined are visible to every other rank."""
 
 
-LETTER_BYTES_MAX = 4 << 20
+LETTER_BYTES_MAX = 1 << 20

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from herds.program.mailbox import Letter, Mailbox
+from herds.program.mailbox import LETTER_BYTES_MAX, Letter, Mailbox
 
 _PIECE_BYTES = 1 << 19  # gRPC is fastest at about this size.
 
@@ -23,7 +23,7 @@ class Post:
 
     def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
         sizes = [buffer.nbytes for buffer in buffers]
-        if sum(sizes) <= 2 * _PIECE_BYTES:
+        if sum(sizes) <= LETTER_BYTES_MAX:
             self._mailbox.send(pe, (header, None), buffers)
             return
         self._mailbox.send(pe, (header, sizes))

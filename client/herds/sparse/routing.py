@@ -124,8 +124,9 @@ def visits(
     """Each PE's rank and `rows` in turn, of which those that are not `wanted` may be empty."""
     pe, npes = ctx.pe, ctx.npes
     yield pe, rows
-    is_wanted = np.zeros(height, np.bool_)
-    is_wanted[wanted] = True
+    is_wanted = np.full(height, len(wanted) > 4 * height)  # Then most are, as a rule.
+    if not is_wanted[:1].any():
+        is_wanted[wanted] = True
     requests = ctx.alltoall([np.packbits(is_wanted[host::npes]) for host in range(npes)])
     for distance in range(1, npes):
         guest, host = (pe - distance) % npes, (pe + distance) % npes

@@ -2,7 +2,7 @@
 
     (name, i, 0)         row i: its columns, or (columns, values)
     (name, i, "label")   row i's id, if the matrix has ids
-    (name, "claim", 0)   on every PE, written first: the keys beside it belong to a matrix
+    (name, "claim", 0)   the header on every PE, written first: the keys beside it are a matrix's
     (name, "header", 0)  written last, when the rest is durable: the matrix exists
 
 So a build that was cut short leaves no matrix, and the next can tell its remains from a user's
@@ -54,9 +54,7 @@ def save(
         return header
     if existing:
         raise DuplicateKey(f"{name!r} holds a different matrix; drop it, or choose another name")
-    if failure := next(
-        filter(None, ctx.allgather(_write(ctx, name, shape[0], rows, labels))), None
-    ):
+    if failure := next(filter(None, ctx.allgather(_write(ctx, name, header, rows, labels))), None):
         spmd.once(ctx, lambda: ctx.drop(name))
         raise failure
     if ctx.pe == 0:
@@ -66,11 +64,11 @@ def save(
 
 
 def _write(
-    ctx: ProgramContext, name: Name, height: int, rows: Rows, labels: Array | None
+    ctx: ProgramContext, name: Name, header: Header, rows: Rows, labels: Array | None
 ) -> HerdsError | None:
-    mine = spmd.own(ctx, height)
+    mine = spmd.own(ctx, header.shape[0])
     try:
-        ctx.put((name, "claim", 0), True)
+        ctx.put((name, "claim", 0), tuple(header))
         ctx.put(KeyRange(name, mine), Ragged(*(part for part in rows if part is not None)))
         if labels is not None:
             ctx.put(KeyRange(name, mine, "label"), labels)
@@ -118,8 +116,10 @@ def read_header(ctx: Context, name: Name) -> Header:
 
 def fetch(ctx: Context, name: Name, header: Header, keys: Any) -> Any:
     """The value of `keys`, provided that the name still holds the matrix with this header."""
+    # A rank asks its own PE, or every rank's every read would wait for PE 0.
+    witness = _header_key(name) if ctx.pe is None else (name, "claim", 0)
     try:
-        stored, value = ctx.fetch([_header_key(name), keys])
+        stored, value = ctx.fetch([witness, keys])
     except MissingKey:
         if read_header(ctx, name) == header:
             raise
