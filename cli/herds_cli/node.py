@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
+import secrets
 import sys
 from pathlib import Path
 
 import click
 
-from herds_proto.errors import HerdsError
+from herds_cli import launchers
+from herds_cli.meeting import Meeting, public_host
+from herds_proto.errors import ConfigError, HerdsError
 from herds_proto.peers import Peers
 from herds_proto.sizes import parse_bytes
 from herds_server import allowance
@@ -27,16 +30,38 @@ _OPEN_FILES_MAX = 1 << 20
 
 
 @click.command("herds-node")
-@click.option("--rank", type=int, required=True, help="This node's position in the peers file.")
+@click.option(
+    "--rank",
+    type=int,
+    help="This node's position in the peers file.  [default: what srun or mpirun says]",
+)
 @click.option(
     "--peers",
     "peers_file",
     type=Path,
     metavar="FILE",
-    required=True,
     envvar="HERDS_PEERS",
     show_envvar=True,
     help="The cluster's peers.yaml.",
+)
+@click.option(
+    "--shared-dir",
+    type=Path,
+    metavar="DIR",
+    help="Under srun or mpirun: meet the other ranks in DIR, and write DIR/peers.yaml.",
+)
+@click.option(
+    "--interface",
+    metavar="NAME",
+    help="With --shared-dir: be reached on this network, such as ib0.  [default: by host name]",
+)
+@click.option(
+    "--join-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="With --shared-dir: how long to wait for the other ranks.",
 )
 @click.option(
     "--data-dir",
@@ -78,9 +103,15 @@ _OPEN_FILES_MAX = 1 << 20
 # For `herds.local`: the data need not outlive the cluster; where to say why a start failed.
 @click.option("--scratch", is_flag=True, hidden=True)
 @click.option("--failure-file", type=Path, hidden=True)
+# For `herdsctl launch`: how it tells this job's roster from an earlier one.
+@click.option("--ticket", default=lambda: secrets.token_hex(16), hidden=True)
 def main(
-    rank: int,
-    peers_file: Path,
+    rank: int | None,
+    peers_file: Path | None,
+    shared_dir: Path | None,
+    interface: str | None,
+    join_timeout: float,
+    ticket: str,
     data_dir: Path | None,
     memory_limit: int | None,
     device: str,
@@ -92,9 +123,25 @@ def main(
 ) -> None:
     """Run one node of a HERDS cluster, until SIGTERM or SIGINT."""
     try:
+        task = None
+        if rank is None:
+            task = launchers.this_task()
+            rank = task.rank
+        roster = None
+        if shared_dir:
+            meeting = Meeting(shared_dir.absolute())
+            if task:  # Else this is a restart, at the address that the rank already has.
+                meeting.attend(task, public_host(interface), data_dir, ticket, join_timeout)
+            peers_file, roster = meeting.peers_file, meeting.roster()
+        if peers_file is None:
+            raise ConfigError("give --peers or set HERDS_PEERS; or, under a launcher, --shared-dir")
         peers = Peers.load(peers_file)
+        if task and task.size != (npes := len(peers.addresses)):
+            raise ConfigError(f"{peers.path} lists {npes} nodes, but this job has {task.size}")
         nodes_on_host = peers.nodes_on_host(rank)
-        cap_threads(nodes_on_host, contained=peers.one_host)
+        cap_threads(
+            roster.sharing_cores(rank) if roster else nodes_on_host, contained=peers.one_host
+        )
         raise_open_files_limit()
 
         # Only now: NumPy sizes its thread pool as it is imported.
@@ -109,11 +156,12 @@ def main(
                 bind=bind,
                 memory_limit=memory_limit,
                 device=device,
+                has_own_gpus=bool(roster and roster.has_own_gpus(rank)),
                 scratch=scratch,
                 nodes_on_host=nodes_on_host,
                 metrics_host=metrics_host,
                 metrics_port=metrics_port,
-                command=() if failure_file else (sys.executable, *sys.orig_argv[1:]),
+                command=() if failure_file else _same_command(rank),
             )
         )
     except HerdsError as error:
@@ -121,6 +169,10 @@ def main(
         if failure_file:
             failure_file.write_bytes(os.fsencode(str(error)))
         sys.exit(EXIT_CANNOT_START)
+
+
+def _same_command(rank: int) -> tuple[str, ...]:
+    return (sys.executable, *sys.orig_argv[1:], f"--rank={rank}")
 
 
 def cap_threads(nodes_on_host: int, *, contained: bool = False) -> None:

@@ -33,7 +33,7 @@ _SHORT_LIFE_SECONDS = 2.0
 _SHORT_LIVES_FORGIVEN = 3
 _BACKOFF_SECONDS_STEP = 0.25
 _BACKOFF_SECONDS_MAX = 5.0
-_PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1
 _SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -108,7 +108,7 @@ def _spawn(run: Callable[[], object]) -> int:
         for signum in _SIGNALS:
             signal.signal(signum, signal.SIG_DFL)
         os.setpgid(0, 0)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if random := sys.modules.get("numpy.random"):
             random.seed()  # Or every node would draw the same numbers.

@@ -285,6 +285,10 @@ class Restart(Call, tag=56):
     epoch: int
 
 
+class Stop(Call, tag=57):
+    """Answers, and then the node ends as it does on SIGTERM."""
+
+
 class Collect(Call, tag=72):
     """Evaluates keys, and reports each as it ends, in `Collected` and `Unsettled` replies."""
 
@@ -350,7 +354,7 @@ Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
     | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart | Monitor
-    | Collect | Recall
+    | Stop | Collect | Recall
 )  # fmt: skip
 
 

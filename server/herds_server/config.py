@@ -19,6 +19,7 @@ class NodeConfig:
     nodes_on_host: int = 1
     command: tuple[str, ...] = ()  # How it restarts itself. Empty if a supervisor does that.
     device: str = "auto"
+    has_own_gpus: bool = False  # A launcher hides them from the other nodes on this host.
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
 

@@ -259,6 +259,9 @@ class Node:
                 connection.answer(request.id)
                 if request.epoch == self._journal.epoch:  # Else this was resent after the restart.
                     self._loop.call_soon(self._restart)
+            case ops.Stop():
+                connection.answer(request.id)
+                self._loop.call_soon(self._stop, None)
 
     def execute(self, plan: Plan) -> None:
         if plan.errand not in self._lanes:

@@ -32,6 +32,7 @@ COMMANDS = {
     "health": "nodes",
     "init": "init",
     "keys": "listing",
+    "launch": "launch",
     "logs": "logs",
     "put": "values",
     "restart": "lifecycle",

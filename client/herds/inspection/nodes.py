@@ -1,4 +1,4 @@
-"""How each rank is, and restarting one."""
+"""How each rank is, and restarting or stopping them."""
 
 from __future__ import annotations
 
@@ -82,6 +82,11 @@ def restart(cluster: Context, rank: int, *, timeout: float = 60) -> Rank:
                 f"{ailing.trouble or 'it has yet to stop'}"
             )
         time.sleep(_RESTART_CHECK_S)
+
+
+def stop(cluster: Context) -> None:
+    """Tell every node to end, without waiting for it to. Their data stays."""
+    Inquiry(cluster).ask_all(range(cluster.npes), ops.Stop)
 
 
 def _away(rank: int, error: HerdsError) -> Rank:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from pathlib import Path
 
 import grpc
@@ -26,7 +27,8 @@ class Route:
     def follow(self) -> bool:
         """After a failed attempt: go where the peers file now says. True if that is elsewhere."""
         try:
-            status = self.peers.path.stat()
+            with self.peers.path.open("rb") as file:  # On NFS, `stat` alone may be a minute old.
+                status = os.fstat(file.fileno())
             addresses = _addresses(self.peers.path, (status.st_mtime_ns, status.st_size))
             if len(addresses) != len(self.peers.addresses) or addresses[self.rank] == self.address:
                 return False

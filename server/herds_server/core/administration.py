@@ -17,7 +17,7 @@ from herds_server.core.rows import Rows
 from herds_server.core.scheduler import Scheduler
 from herds_server.core.shard import Shard
 
-ProcessRequest: TypeAlias = ops.Identify | ops.Restart | ops.CancelRun | ops.Monitor
+ProcessRequest: TypeAlias = ops.Identify | ops.Restart | ops.Stop | ops.CancelRun | ops.Monitor
 
 
 class Process(Protocol):

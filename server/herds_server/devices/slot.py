@@ -45,8 +45,9 @@ class Slot:
     def __init__(self, config: NodeConfig, files: FileStore, restart: Callable[[], object]) -> None:
         self.memory: Memory | None = None  # Set once the device is open.
         self._rank = config.rank
-        self._seat = Seat(config.peers.local_rank(config.rank), config.nodes_on_host)
-        self._choice = choose(config.device, self._seat)
+        seat = Seat(config.peers.local_rank(config.rank), config.nodes_on_host)
+        self._seat = Seat() if config.has_own_gpus else seat
+        self._choice = choose(config.device, seat)
         self._files, self._restart = files, restart
         self._testament_file = config.data_dir / "device-fault"
         self._careful_kernels = 0

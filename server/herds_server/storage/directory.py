@@ -18,7 +18,8 @@ def take_directory(own: OsDisk, copy: OsDisk, rank: int, peers: Peers, *, scratc
     with contextlib.ExitStack() as cleanup:
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
-            lock = os.open(path, os.O_RDONLY)
+            # NFS locks only files that are open for writing; a directory's lock stays on its host.
+            lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             cleanup.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.chmod(0o700)
