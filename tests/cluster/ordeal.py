@@ -36,7 +36,7 @@ class Verdict:
 
 
 def endure(nodes, blows, *, clients=3, seed=0):
-    """Deal each of `blows` (see `strike`) to started nodes, under load."""
+    """Deal each of `blows` to started nodes, under load: a name for `strike`, or a function."""
     verdict, rng = Verdict(), random.Random(seed)
     nodes.wait_until_ready()
     workers = [_Client(nodes.peers_file, number, seed, verdict) for number in range(clients)]
@@ -47,7 +47,10 @@ def endure(nodes, blows, *, clients=3, seed=0):
             if not _all_make_progress(workers, verdict):
                 break
             time.sleep(rng.uniform(0, 0.05))  # To land anywhere in a round.
-            verdict.kills += strike(nodes, blow, rng)
+            if callable(blow):
+                blow()
+            else:
+                verdict.kills += strike(nodes, blow, rng)
             verdict.blows[blow] += 1
             nodes.wait_until_ready()
         else:
