@@ -26,20 +26,24 @@ def randperm_by_darts(ctx: Any, darts_per_pe: int, seed: int) -> np.ndarray:
     """This PE's piece of the permutation. The seed is also the version of every key."""
     me, dart = ctx.pe, ctx.register(identity)
     targets = np.random.default_rng([seed, me]).integers(ctx.npes, size=darts_per_pe).tolist()
-    thrown = [0] * ctx.npes
+    mine, thrown = f"darts of {me}", [0] * ctx.npes
     with ctx.comm_region():
         for value, pe in enumerate(targets, me * darts_per_pe):
             # A key is unique within its PE, so each thrower numbers its darts for each target.
-            ctx.transform(("dart", thrown[pe] * ctx.npes + me, seed), dart, args=(value,), pe=pe)
+            ctx.transform((mine, thrown[pe], seed), dart, args=(value,), pe=pe)
             thrown[pe] += 1
         for pe, count in enumerate(thrown):
-            ctx.put(("darts from", me, seed), count, pe=pe)
+            ctx.put(("count", me, seed), count, pe=pe)
 
-    counts = ctx.fetch([("darts from", pe, seed) for pe in range(ctx.npes)])
-    darts = [("dart", i * ctx.npes + pe, seed) for pe, n in enumerate(counts) for i in range(n)]
-    if not darts:
+    counts = ctx.fetch([("count", pe, seed) for pe in range(ctx.npes)])
+    volleys = [
+        ctx.concat(("volley", pe, seed), herds.KeyRange(f"darts of {pe}", range(n), seed), pe=me)
+        for pe, n in enumerate(counts)
+        if n
+    ]
+    if not volleys:
         return np.empty(0, np.int64)
-    landed = ctx.concat(("landed", 0, seed), darts)
+    landed = ctx.concat(("landed", 0, seed), volleys)
     return ctx.fetch(ctx.transform(("shuffled", 0, seed), shuffled, [landed]))
 
 

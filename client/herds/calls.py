@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from herds.definitions import Definitions, KeyLike
+from herds.definitions import Definitions
+from herds.locating import KeyLike
 from herds.ranges import Placed, as_range, chunks
 from herds.session import deletion, fetching, regions
 from herds.session.calls import Calls

@@ -17,7 +17,7 @@ import msgspec
 
 from herds import notebook
 from herds.calls import Context
-from herds.definitions import Function
+from herds.recipes import Function
 from herds.session import runs
 from herds.session.echo import echo
 from herds.session.network import GrpcNetwork, client_loop

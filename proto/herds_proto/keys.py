@@ -12,6 +12,7 @@ import builtins
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -161,6 +162,11 @@ class Place(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return Key(self.namespace, self.index, self.version)
 
     @property
+    def family(self) -> tuple[Field, Field]:
+        """Only keys and spans that share this can overlap."""
+        return self.namespace, self.version
+
+    @property
     def visible(self) -> Address:
         """The address without its tag."""
         return pack((self.pe, self.namespace, self.index, self.version))
@@ -171,6 +177,11 @@ class Place(msgspec.Struct, array_like=True, frozen=True, gc=False):
             return pack((self.pe, self.namespace, where, self.version))
         span = (where.start, where.step if len(where) > 1 else 1, len(where))
         return pack((self.pe, self.namespace, span, self.version))
+
+    def each(self) -> tuple[Address, ...]:
+        """The address of each key in this span."""
+        fields = repeat(self.pe), repeat(self.namespace), self.indices, repeat(self.version)
+        return tuple(map(pack, zip(*fields)))  # noqa: B905
 
     def tagged(self, tag: str, pe: int) -> Address:
         return pack((pe, self.namespace, self.index, self.version, tag))

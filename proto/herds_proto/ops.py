@@ -28,7 +28,7 @@ class Builtin(IntEnum):
     ALIAS = 1  # The value of the one input.
     PICK = 2  # Item `args[0]` of a transform's several outputs.
     CONCAT = 3  # The inputs joined; if they are spans, `args` is the whole range.
-    ASSEMBLE = 4  # A key or span, cut from the blocks and keys that hold it.
+    ASSEMBLE = 4  # A key or span, cut from its holders. With `args`, those are its keys, in order.
     TRIAL = 5  # The ballot of the `Trial` in `args[0]`.
     VOTE = 6  # The result that most ballots agree on; `args` is the recipe and the attempt.
     FINISH = 7  # The one input, once its device has computed it.

@@ -78,7 +78,8 @@ def test_a_region_raises_a_push_of_nothing(cluster, ns):
 
 def test_an_exception_leaves_a_region_at_once(cluster, ns):
     with pytest.raises(KeyError), cluster.comm_region():
-        lazy = cluster.transform((ns, 0, 0), int)
+        # With an input, since a region's other tasks may start as soon as they are defined.
+        lazy = cluster.transform((ns, 0, 1), int, [cluster.put((ns, 0, 0), 1)])
         raise KeyError
     with cluster.comm_region():
         cluster.transform((ns, 1, 0), int)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from herds.calls import Context
-from herds.definitions import KeyLike
 from herds.inspection.inquiry import Inquiry
+from herds.locating import KeyLike
 from herds_proto import ops
 from herds_proto.errors import HerdsError
 from herds_proto.keys import KeyRange, by_owner

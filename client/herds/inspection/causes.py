@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast, get_args
 
 from herds.calls import Context
-from herds.definitions import KeyLike
 from herds.inspection.inquiry import Entry, Inquiry, entry_of
 from herds.inspection.walk import KEYS_MAX, Walk
+from herds.locating import KeyLike
 from herds_proto.errors import HerdsError
 from herds_proto.keys import Address, KeyRange, owner
 from herds_proto.reports import Row

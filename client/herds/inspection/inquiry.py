@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from herds.calls import Context
-from herds.definitions import KeyLike
+from herds.locating import KeyLike
 from herds.session.polling import poll_each
 from herds_proto import ops
 from herds_proto.errors import HerdsError

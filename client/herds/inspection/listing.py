@@ -9,8 +9,8 @@ from typing import get_args
 import msgspec
 
 from herds.calls import Context
-from herds.definitions import KeyLike
 from herds.inspection.inquiry import ROWS_PER_CALL, Entry, Inquiry, entry_of, scan_numbers
+from herds.locating import KeyLike
 from herds_proto import ops
 from herds_proto.errors import HerdsError
 from herds_proto.keys import Field, KeyRange, check_field, check_pe

@@ -15,9 +15,9 @@ from operator import attrgetter
 from typing import TypeAlias, TypeVar
 
 from herds.calls import Context
-from herds.definitions import KeyLike
 from herds.inspection.inquiry import Inquiry, entry_of
 from herds.inspection.walk import KEYS_MAX, Walk
+from herds.locating import KeyLike
 from herds_proto.errors import HerdsError
 from herds_proto.keys import Address, Field, KeyRange, owner, parse
 from herds_proto.notation import spell_field

@@ -19,10 +19,11 @@ Binder = Callable[[Sequence[Any]], Function]
 class Loaded:
     """Code that is ready to run. Ask it for a callable anew for each run."""
 
-    __slots__ = ("bind",)
+    __slots__ = ("bind", "fixed")
 
-    def __init__(self, bind: Binder) -> None:
+    def __init__(self, bind: Binder, fixed: Function | None = None) -> None:
         self.bind = bind
+        self.fixed = fixed  # What `bind` gives, if that is always the same.
 
     @property
     def function(self) -> Function:
@@ -34,7 +35,8 @@ def load(payload: bytes) -> Loaded:
     """Rebuild captured code. A package that is not installed here raises ModuleNotFoundError."""
     template = _unpickle(payload)
     if not template.stateful:
-        return Loaded(binder(template.function, template.holes))
+        function, holes, _ = template
+        return Loaded(binder(function, holes), None if any(holes) else function)
 
     def bind_private_copy(captures: Sequence[Any]) -> Function:
         # Naming the first copy keeps its classes and compiled code alive for the others.

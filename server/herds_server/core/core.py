@@ -238,8 +238,7 @@ class Core:
         full, refusal = self._lacks_room(), None
         define = self._refuse if full else self.shard.define
         first_record = len(self.gate.records)
-        eager: list[ops.Transform] = []
-        for definition in definitions if full else self.shard.sift(definitions, eager):
+        for definition in definitions if full else self.shard.sift(definitions, self.graph.start):
             try:
                 if type(definition) is ops.Transform or type(definition) is ops.Put:
                     define(definition)
@@ -250,8 +249,6 @@ class Core:
         self._scheduler.definitions_changed()
         if self.shard.on_transfer:
             self.shard.on_transfer("put", [d.out for d in definitions if type(d) is ops.Put])
-        if eager:
-            self.graph.demand([r.out for r in eager if self.shard.recipes.get(r.out) is r])
         if self.graph.undefined:
             accepted = self.gate.records[first_record:]
             self.graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))

@@ -83,7 +83,9 @@ class Graph:
     def want(self, demand: Demand, addresses: Sequence[Address]) -> None:
         values, watchers = self._shard.values, self._watchers
         absent = list(filterfalse(values.__contains__, addresses))
-        stored = [a for a in addresses if a in values] if len(absent) < len(addresses) else []
+        stored = list(addresses) if len(absent) < len(addresses) else []
+        if stored and absent:
+            stored = list(filter(values.__contains__, stored))
         fresh: dict[Address, tuple[Demand, ...]] = dict.fromkeys(absent, (demand,))
         for address in list(filter(watchers.__contains__, fresh)):
             others = watchers[address]
@@ -92,7 +94,7 @@ class Graph:
         demand.pending.update(fresh)
         self.relay.claim(demand, addresses)
         self._offer(demand, stored)
-        if self._shard.has_blocks:
+        if self._shard.blocks:
             self._run_errands(absent)
         self.demand(absent)
 
@@ -158,9 +160,19 @@ class Graph:
         for address, fault in failed:
             self.fail([address], fault)
 
+    def start(self, recipes: list[Transform]) -> None:
+        """Queue new recipes that have no inputs, before anybody asks for them."""
+        if self.undefined:  # Somebody may be waiting already, and `defined` sees to those.
+            recipes = [recipe for recipe in recipes if recipe.out not in self.undefined]
+        self.progress += 1
+        self.queue += recipes
+        queued = self.queued
+        for recipe in recipes:
+            queued[recipe.out] = recipe
+
     def defined(self, addresses: Iterable[Address]) -> None:
         """These keys have just been defined."""
-        if self._undefined_spans or self._shard.has_blocks:
+        if self._undefined_spans or self._shard.blocks:
             due = list(self.undefined)
             self._undefined_spans = False
         else:
@@ -175,7 +187,7 @@ class Graph:
         self.progress += 1
         if self._waiters:
             self._unblock_waiters([address for address in addresses if address in self._waiters])
-        for demand, ready in self._take_watchers(addresses):
+        for demand, ready in self._take_watchers(addresses) if self._watchers else ():
             self._offer(demand, ready)
 
     def fail(self, addresses: Sequence[Address], fault: Fault) -> None:

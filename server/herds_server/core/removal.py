@@ -49,7 +49,7 @@ def affected(shard: Shard, selection: Selection) -> list[Survivor]:
         if not selected.touches(reader):
             reads.setdefault(reader, []).append(source)
     survivors = [Survivor(reader, sources, []) for reader, sources in reads.items()]
-    for address in shard.catalog.select(selection, hidden=False) if shard.has_blocks else ():
+    for address in shard.catalog.select(selection, hidden=False) if shard.blocks else ():
         if rest := selected.rest(address):
             survivors.append(Survivor(address, [], rest))
     return survivors

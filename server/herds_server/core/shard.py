@@ -5,11 +5,13 @@ Each lasting change appends the record that repeats it to `records`, and `replay
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 from typing import Any
 
 from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
-from herds_proto.keys import Address, Field, describe, pack, parse
+from herds_proto.keys import Address, Field, Place, describe, pack, parse
 from herds_proto.monitoring import Transfer
 from herds_proto.ops import Builtin, Definition, Name, Put, Selection, Transform, Upload
 from herds_proto.spans import overlap
@@ -54,11 +56,14 @@ class Shard:
         self.catalog = Catalog()
         self.dependents = Dependents(self._sources_of)
         self.key_count = 0
-        self.has_blocks = False
+        self.blocks: dict[Address, tuple[Field, Field]] = {}  # Each one's namespace and version.
         self.has_residents = False  # Set by the evaluator, before it first uses a device.
         self.dead_bytes = 0  # About how much of the journal a compaction would save.
         self.on_transfer: Callable[[Transfer, list[Address]], None] | None = None  # While traced.
         self._prefix = pack(rank)
+        self._block_families: Counter[tuple[Field, Field]] = Counter()
+        head = pack((rank, 0, 0, 0))[:-3]
+        self._plain_addresses = head, head + b"\xff" * 4  # Own, untagged ones sort between these.
 
     def owns(self, address: Address) -> bool:
         return address.startswith(self._prefix, 1)
@@ -76,13 +81,28 @@ class Shard:
     def view(self, address: Address) -> Transform | None:
         """The recipe that cuts a key or span out of what holds it, if all of it is defined."""
         place = parse(address)
-        if place.tag or not (self.has_blocks or place.is_span):
+        if place.tag or not (place.is_span or self._block_families[place.family]):
             return None
+        if place.is_span and (keys := self._single_keys(place)):
+            return Transform(address, Builtin.ASSEMBLE, keys, (True,))
         sources = self.catalog.overlapping(address)
         held = sum(len(overlap(place.indices, parse(source).indices)) for source in sources)
         if not sources or held != len(place.indices):
             return None
         return Transform(address, Builtin.ASSEMBLE, tuple(sources))
+
+    def _single_keys(self, span: Place) -> tuple[Address, ...]:
+        """The keys of a span, if each was defined by itself."""
+        if not span.indices or not self.defines(span.at(span.indices[0])):
+            return ()
+        keys = span.each()
+        put = list(filterfalse(self.recipes.__contains__, keys))
+        all_put = all(map(self.values.__contains__, put)) and self.transient.isdisjoint(put)
+        return keys if all_put else ()
+
+    def _lies_in_block(self, address: Address) -> bool:
+        near = parse(address).family in self._block_families
+        return near and bool(self.catalog.overlapping(address))
 
     # Definitions
 
@@ -95,44 +115,59 @@ class Shard:
             self.records.append(definition)
 
     def sift(
-        self, definitions: Iterable[Definition], eager: list[Transform]
+        self, definitions: Iterable[Definition], start: Callable[[list[Transform]], None]
     ) -> Iterator[Definition]:
-        """`define` each key that is plainly new, at a third of the cost, and yield all else.
+        """`define` each key that is plainly new, at a quarter of the cost, and yield all else.
 
-        Those of the new recipes that may start at once are added to `eager`.
+        Those of the new recipes that may start at once are passed to `start`.
         """
-        values, recipes, prefix = self.values, self.recipes, self._prefix
+        values, recipes, (low, high) = self.values, self.recipes, self._plain_addresses
         codes: dict[Any, Upload] = self.codes
-        record, catalog, readers = self.records.append, self.catalog.fresh, self.dependents.fresh
+        blocks = self.blocks
+        run: list[Any] = []
+        code = None  # That of the last recipe, which the next one tends to share.
         for new in definitions:
             if type(new) is Transform:
-                plain = new.options is None and new.code in codes
+                address = new.out
+                if new.code != code:
+                    code = codes[new.code].code if new.code in codes else None
+                if (
+                    code is not None
+                    and new.options is None
+                    and low <= address < high
+                    and address not in values
+                    and not (blocks and self._lies_in_block(address))
+                    and recipes.setdefault(address, new) is new
+                ):
+                    new.code = code  # One int object for all of its recipes.
+                    run.append(new)
+                    continue
             elif type(new) is Put:
-                plain = not new.block
-            else:
-                yield new
-                continue
-            address = new.out
-            if (
-                not plain
-                or address in values
-                or address in recipes
-                or not address.startswith(prefix, 1)
-                or (self.has_blocks and self.catalog.overlapping(address))
-            ):
-                yield new
-                continue
-            if type(new) is Transform:
-                new.code = codes[new.code].code  # One int object for all of its recipes.
-                recipes[address] = new
-                readers.append(address)
-                if new.eager:
-                    eager.append(new)
-            elif type(new) is Put:
-                values[address] = new.value
-            catalog.append(address)
-            record(new)
-            self.key_count += 1
+                address = new.out
+                if (
+                    not new.block
+                    and low <= address < high
+                    and address not in values
+                    and address not in recipes
+                    and not (blocks and self._lies_in_block(address))
+                ):
+                    values[address] = new.value
+                    run.append(new)
+                    continue
+            if run:
+                self._admit(run, start)
+                run = []
+            yield new
+        self._admit(run, start)
+
+    def _admit(self, run: list[Any], start: Callable[[list[Transform]], None]) -> None:
+        self.records += run
+        self.key_count += len(run)
+        self.catalog.fresh += [new.out for new in run]
+        recipes = [new for new in run if type(new) is Transform]
+        self.dependents.fresh += [new.out for new in recipes if new.inputs]
+        if eager := [new for new in recipes if new.eager]:
+            start(eager)
 
     def upload(self, upload: Upload) -> None:
         if upload.code not in self.codes:
@@ -152,6 +187,9 @@ class Shard:
             self.dependents.fresh.append(address)
         self.catalog.fresh.append(address)
         self.key_count += 1
+        if _may_be_block(definition) and (place := parse(address)).is_span:
+            self.blocks[address] = place.family
+            self._block_families[place.family] += 1
 
     def _bind_names(self, recipe: Transform) -> None:
         recipe.code, recipe.captures = self._bind(recipe.code, recipe.captures, recipe.out)
@@ -176,13 +214,13 @@ class Shard:
         if not self.owns(address):
             raise ConfigError(f"{describe(address)} was sent to PE {self.rank}")
         if not self.defines(address):
-            is_span = parse(address).is_span
-            if (is_span or self.has_blocks) and (held := self.catalog.overlapping(address)):
+            place = parse(address)
+            may_overlap = place.is_span or place.family in self._block_families
+            if may_overlap and (held := self.catalog.overlapping(address)):
                 raise DuplicateKey(
                     f"{describe(address)} cannot be defined: it overlaps {describe(held[0])}. "
                     "Write a new version, or delete that first."
                 )
-            self.has_blocks |= is_span
             return True
         if self._is_replaceable(address):
             self._drop(address)
@@ -299,6 +337,10 @@ class Shard:
             ):
                 if address in table:
                     self.dead_bytes += weight(table.pop(address))
+        if family := self.blocks.pop(address, None):
+            self._block_families[family] -= 1
+            if not self._block_families[family]:
+                del self._block_families[family]
         self.catalog.discard(address)
         self.key_count -= 1
 
@@ -318,8 +360,6 @@ class Shard:
                 if record.out in self.values or record.out in self.recipes:
                     self._drop(record.out)
                 self._insert(record)
-                if _may_be_block(record):
-                    self.has_blocks |= parse(record.out).is_span
             case Results():
                 self.values.update(record.values)
             case Upload():

@@ -51,7 +51,7 @@ def _records(
     for page, _ in pages(list(values.values())):
         records: list[Record] = [Results({a: values[a] for a in addresses[page] if a in recipes})]
         records += [
-            Put(address, values[address], block=shard.has_blocks)
+            Put(address, values[address], block=address in shard.blocks)
             for address in addresses[page]
             if address not in recipes and shard.owns(address)
         ]

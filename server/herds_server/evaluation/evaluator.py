@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from mmap import mmap
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from herds.kernel import KernelContext, current
+from herds_proto.code import Loaded
 from herds_proto.errors import (
     AttemptsFailed,
     Fault,
@@ -77,37 +77,34 @@ class Evaluator:
 
     def _run(self, plan: Plan) -> None:
         """The loop that every small task pays for, so the common case is spelled out."""
-        values, marker, context, files = (
-            self._shard.values,
-            self._marker,
-            self._context,
-            self._files,
-        )
+        values, marker, context = self._shard.values, self._marker, self._context
         loaded, report = self._library.loaded, plan.outcomes.append
         made: dict[Address, Stored] = {}
         room = _PLAN_BYTES_MAX
         outcome: Outcome
-        bind: Callable[[Any], Any] | None = None
+        inputs: Any
+        kernel: Loaded | None = None
         code = None  # That of the last recipe, which the next one tends to share.
         for recipe in plan.recipes:
             if plan.cancelled:
                 return
-            inputs = []
-            try:
-                for source in recipe.inputs:
-                    inputs.append(made[source] if source in made else values[source])
-            except KeyError:
-                report(_BOUNCE)
-                continue
+            if inputs := recipe.inputs:
+                inputs = []
+                try:
+                    for source in recipe.inputs:
+                        inputs.append(made[source] if source in made else values[source])
+                except KeyError:
+                    report(_BOUNCE)
+                    continue
             address = recipe.out
             marker[: len(address)] = address
             context.recipe = recipe
             try:
                 if recipe.code is not code:
-                    bind = None if recipe.code in _BUILTINS else loaded(recipe.code).bind
+                    kernel = None if recipe.code in _BUILTINS else loaded(recipe.code)
                     code = recipe.code
-                if bind is None or recipe.options is not None:
-                    outcome = self._run_unusual(recipe, inputs)
+                if kernel is None or recipe.options is not None:
+                    outcome = self._run_unusual(recipe, list(inputs))
                     if address in self._shard.lost:  # It must be compared before any use.
                         outcome = on_host(outcome)
                 else:
@@ -116,21 +113,23 @@ class Evaluator:
                         if type(value) in TO_THAW:
                             inputs = thawed(inputs)
                             break
-                    captures: Any = recipe.captures
-                    for value in captures:
-                        if type(value) in TO_THAW:
-                            captures = thawed(captures)
-                            break
-                    value = bind(captures)(*inputs)
+                    if (function := kernel.fixed) is None:
+                        captures: Any = recipe.captures
+                        for value in captures:
+                            if type(value) in TO_THAW:
+                                captures = thawed(captures)
+                                break
+                        function = kernel.bind(captures)
+                    value = function(*inputs)
                     kind = type(value)
                     if context.definitions or kind is Ref:
                         outcome = _outcome(address, self._kernels.result(value))
-                    elif kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX):
+                    elif (kind is int and INT64_MIN <= value <= INT64_MAX) or kind is float:
                         made[address] = value
                         report(value)
                         continue
                     else:
-                        outcome = freeze(value, files)
+                        outcome = freeze(value, self._files)
             except Interrupted:
                 raise
             except BaseException as error:

@@ -148,7 +148,7 @@ class Monitor:
 
     def _count_work(self) -> int:
         graph = self.core.graph
-        if self.core.shard.has_blocks:
+        if self.core.shard.blocks:
             count = sum(map(_calls_in, graph.unfinished().values()))
         else:
             count = len(graph.queued) + len(graph.blocked)
