@@ -10,7 +10,7 @@ from herds import sparse
 DTYPES = [None, "bool", "int8", "int64", "uint64", "float32", "float64", "complex128"]
 
 quick = settings(
-    max_examples=12,
+    max_examples=5,  # For each size of cluster, and others for each.
     derandomize=True,
     database=None,
     deadline=None,

@@ -97,15 +97,15 @@ def test_triangles_of_triangular_matrices(pes, fresh):
     assert apps.triangles(full.tril(fresh())) == apps.triangles(full.triu(fresh(), 1)) == 84
 
 
-def test_hubs_and_long_paths_cost_no_more_than_their_edges(pes, fresh):
+def test_hubs_and_long_paths_cost_no_more_than_their_edges(cluster, fresh):
     """A wheel has 10**10 wedges at its hub, and its rim a diameter of 10**5."""
     n = 200_001
     rim = np.random.default_rng(0).permutation(np.delete(np.arange(n), n // 2))
     ring = np.column_stack([rim, np.roll(rim, 1)])
     edges = np.concatenate([ring, np.column_stack([rim, np.full(n - 1, n // 2)])])
-    wheel = from_edges(pes, fresh(), n, np.sort(edges))
+    wheel = from_edges(cluster, fresh(), n, np.sort(edges))
     assert apps.triangles(wheel) == n - 1 and checks.triangles(wheel, n - 1)
-    firsts = apps.components(from_edges(pes, fresh(), n, ring))
+    firsts = apps.components(from_edges(cluster, fresh(), n, ring))
     assert np.flatnonzero(firsts).tolist() == [n // 2]
 
 
