@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import functools
 import os
@@ -9,9 +10,13 @@ from pathlib import Path
 
 import grpc
 
+from herds_proto.address import TcpAddress
 from herds_proto.errors import ConfigError
 from herds_proto.link.channels import open_channel
 from herds_proto.peers import Peers
+
+_LOOK_UP_PAUSE_S = 0.5
+_FORMER_CHANNELS_MAX = 16
 
 
 class Route:
@@ -23,6 +28,22 @@ class Route:
     @property
     def address(self) -> str:
         return self.peers.addresses[self.rank]
+
+    @property
+    def is_named(self) -> bool:
+        address = self.peers.address(self.rank)
+        return isinstance(address, TcpAddress) and address.ip is None
+
+    async def look_up_again(self) -> None:
+        """After reaching another rank, which may have got this one's last IP address.
+
+        Containers trade addresses as they restart, and gRPC keeps to a connection that works.
+        """
+        await asyncio.sleep(_LOOK_UP_PAUSE_S)
+        self._former.append(self.channel)
+        self.channel = open_channel(self.peers, self.rank)
+        if len(self._former) > _FORMER_CHANNELS_MAX:
+            await self._former.pop(0).close()
 
     def follow(self) -> bool:
         """After a failed attempt: go where the peers file now says. True if that is elsewhere."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import sys
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import TypeAlias
 
 import grpc
 
-from herds_proto.errors import Fault, HerdsError, NodeLost
+from herds_proto.errors import ConfigError, Fault, HerdsError, NodeLost
 from herds_proto.link.channels import diagnose_refusal
 from herds_proto.link.files import RemoteFiles
 from herds_proto.link.route import Route
@@ -86,7 +87,7 @@ class Stream:
                     await self._consider_lost(error)
             except HerdsError as error:
                 if not self._has_moved():  # Another node may have taken the old address.
-                    self._caller.lost(Fault.of(error))
+                    await self._consider_refused(error)
             except Exception as error:  # A dead pump must not leave anybody waiting.
                 self._caller.lost(Fault.raised(HerdsError, f"the link to PE {self._rank}", error))
             down_s = time.monotonic() - self._down_since
@@ -95,6 +96,17 @@ class Stream:
                 self._work.clear()
                 await self._work.wait()
                 self._down_since = time.monotonic()
+
+    async def _consider_refused(self, error: HerdsError) -> None:
+        if not (isinstance(error, ConfigError) and self._route.is_named):
+            self._caller.lost(Fault.of(error))
+            return
+        if time.monotonic() - self._down_since >= self._timeout:
+            self._caller.lost(Fault.of(error))
+            self._overdue = True
+        with contextlib.suppress(ConfigError):  # Somebody may be replacing the credentials.
+            await self._route.look_up_again()
+        self._bind()
 
     async def _consider_lost(self, error: Exception) -> None:
         reason = "it does not answer"

@@ -152,7 +152,7 @@ class HolderLink:
     async def claim(self, hello: pb.FromOwner) -> AsyncIterator[Claim]:
         """Raises Unavailable if it is worth trying again, else a HerdsError."""
         async with self._session(hello) as call:
-            yield Claim(call, _accepted(await _read(call)).holding, self._remote)
+            yield Claim(call, _accepted(await self._hear(call)).holding, self._remote)
         self._retried_s, self._complaint = 0.0, ""
 
     async def back_off(self, why: Unavailable, consequence: str) -> None:
@@ -198,11 +198,19 @@ class HolderLink:
         finally:
             call.cancel()
 
+    async def _hear(self, call: _Call) -> pb.FromHolder:
+        message = await _read(call)
+        if message.refusal.reason == pb.Refusal.REASON_MISCONFIGURED and self._route.is_named:
+            await self._route.look_up_again()
+            self._bind()
+            raise Unavailable(message.refusal.message, _RETRY_REFUSED_S)
+        return message
+
     async def _listen(
         self, call: _Call, feed: Feed, wanted: asyncio.Event, on_change: Callable[[], None]
     ) -> None:
         while True:
-            message = await _read(call)
+            message = await self._hear(call)
             feed.receive(message)
             on_change()
             if message.HasField("refusal"):
