@@ -8,7 +8,8 @@ ARG BASE=python:3.11-slim
 # Where pip runs: BASE, or BASE plus a site's mirrors or compilers, which stay out of the result.
 ARG BUILDER=${BASE}
 
-# A stage of their own, so that a change to HERDS neither installs nor ships them again.
+# The libraries have their own layer, which a change to HERDS leaves alone. As in pip, a module
+# that does not compile is no error.
 FROM ${BUILDER} AS libraries
 # Extras of pyproject.toml, and further requirements for transforms, both between spaces.
 ARG EXTRAS=""
@@ -30,10 +31,10 @@ FROM ${BASE}
 RUN echo 'herds:x:7400:7400::/tmp:/bin/sh' >>/etc/passwd \
     && echo 'herds:x:7400:' >>/etc/group \
     && install -d -o herds -g herds -m 750 /etc/herds /var/lib/herds
-COPY --from=libraries /opt/herds /opt/herds
-COPY --from=package /package/opt/herds /opt/herds
 ENV PATH=/opt/herds/bin:${PATH} HERDS_PEERS=/etc/herds/peers.yaml
 # By number, so that Kubernetes can tell that it is not root.
 USER 7400:7400
 WORKDIR /tmp
 CMD ["herds-node", "--help"]
+COPY --from=libraries /opt/herds /opt/herds
+COPY --from=package /package/opt/herds /opt/herds
