@@ -40,6 +40,7 @@ class Job:
     repeats: int
     scale: float
     output: str
+    durable: bool
 
     @classmethod
     def from_command_line(cls) -> Job:

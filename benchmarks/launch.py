@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import cold
 from benchmarks.harness import Job
-from benchmarks.rows import NPES
+from benchmarks.rows import NPES, PES_VARIABLE
 
 _ROOT = Path(__file__).parents[1]
 # What each system needs, unless that has its name.
@@ -32,7 +32,9 @@ class Outcome:
         return self.crashed or any(None in samples for samples in self.samples.values())
 
 
-def measure(system: str, rows: set[str], repeats: int, scale: float) -> Outcome:
+def measure(
+    system: str, rows: set[str], repeats: int, scale: float, pes: int = NPES, durable: bool = False
+) -> Outcome:
     if not importlib.util.find_spec(package := _PACKAGES.get(system, system)):
         return Outcome(missing=package)
     if system == "mpi" and not shutil.which("mpiexec"):
@@ -41,11 +43,13 @@ def measure(system: str, rows: set[str], repeats: int, scale: float) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "samples.jsonl")
         output.touch()
-        job = json.dumps(dataclasses.asdict(Job(sorted(rows), repeats, scale, str(output))))
-        environment = os.environ | _environment(system, Path(scratch))
+        job = json.dumps(
+            dataclasses.asdict(Job(sorted(rows), repeats, scale, str(output), durable))
+        )
+        environment = os.environ | {PES_VARIABLE: str(pes)} | _environment(system, Path(scratch))
         # pip compiled the peers as it installed them; a checkout is compiled by its first import.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        for command in _commands(system, rows, repeats, job):
+        for command in _commands(system, rows, repeats, pes, job):
             child = subprocess.run(command, cwd=_ROOT, env=environment, stdout=sys.stderr)
             outcome.crashed |= child.returncode != 0
         for row, sample in map(json.loads, output.read_text().splitlines()):
@@ -53,10 +57,10 @@ def measure(system: str, rows: set[str], repeats: int, scale: float) -> Outcome:
     return outcome
 
 
-def _commands(system: str, rows: set[str], repeats: int, job: str) -> list[list[str]]:
+def _commands(system: str, rows: set[str], repeats: int, pes: int, job: str) -> list[list[str]]:
     commands = []
     if rows - cold.ROWS:
-        launcher = ["mpiexec", "-n", str(NPES)] if system == "mpi" else []
+        launcher = ["mpiexec", "-n", str(pes)] if system == "mpi" else []
         commands.append([*launcher, sys.executable, "-m", f"benchmarks.systems.with_{system}", job])
     if rows & cold.ROWS and system in cold.FIRST_RESULT:
         commands += [[sys.executable, "-m", "benchmarks.cold", job, system]] * repeats

@@ -24,7 +24,8 @@ def ratio(row: Row, outcomes: Outcomes) -> float | None:
 
 
 def table(rows: list[Row], outcomes: Outcomes) -> str:
-    names = [SYSTEMS[system] for system in outcomes]
+    shown = [s for s in outcomes if any(_samples(row, s, outcomes) for row in rows)]
+    names = [SYSTEMS[system] for system in shown]
     lines = [["row", "workload", *names, "ratio", "against", "must reach", "goal", "verdict"]]
     for row in rows:
         achieved = ratio(row, outcomes)
@@ -32,7 +33,7 @@ def table(rows: list[Row], outcomes: Outcomes) -> str:
             [
                 row.name,
                 row.title,
-                *(_cell(row, system, outcomes) for system in outcomes),
+                *(_cell(row, system, outcomes) for system in shown),
                 "" if achieved is None else f"{_figure(achieved)}x",
                 ", ".join(SYSTEMS[rival] for rival in row.rivals),
                 f"{row.must_reach:,}x",

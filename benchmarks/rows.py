@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
-NPES = 2
+PES_VARIABLE = "BENCHMARK_PES"  # How `--pes` reaches the processes that measure.
+NPES = int(os.environ.get(PES_VARIABLE, 2))
 SYSTEMS = {
     "herds": "HERDS",
     "ray": "Ray",
@@ -57,6 +59,7 @@ ROWS = (
     Row("hops", "chain across PEs", RATE, RAY, 3, 6, "chain"),
     Row("tree", "binary tree reduction", RATE, RAY, 25, 50),
     Row("latency", "declare one, fetch it", MICROSECONDS, RAY, 3, 5),
+    Row("metg", "METG(50%) of a 1-D stencil", MICROSECONDS, RAY, 3, 20),
     Row("puts", "small puts, then flush", RATE, RAY, 50, 100),
     Row("darts", "one remote transform per dart", RATE, RAY, 100, 300),
     Row("map", "Python function over 1M keys", RATE, RAY, 1000, 2000, "independent"),
@@ -85,3 +88,49 @@ ROWS = (
     Row("sssp", "2M weighted edges", SECONDS, SCIPY, 2, 3.3),
     Row("toposort", "2M entries, against transpose", SECONDS, SCIPY, 0.7, 1.2, "transpose"),
 )
+
+
+def _corner(name: str, title: str, unit: Unit = RATE) -> Row:
+    return Row(name, title, unit, RAY + DASK, must_reach=1, goal=2)
+
+
+_VALUES = {
+    "8B": "8 bytes",
+    "1KiB": "1 KiB",
+    "100KiB": "100 KiB",
+    "10MiB": "10 MiB",
+    "array": "16 floats",
+    "dict": "a small dict",
+    "frame": "a 1,000-row DataFrame",
+}
+
+# Whatever shape the work has, HERDS is to be no slower than the better of Ray and Dask.
+CORNERS = (
+    *(
+        _corner(f"{role}-{kind}", f"{value} {phrase}")
+        for role, phrase in [("put", "put"), ("arg", "as argument"), ("result", "as result")]
+        for kind, value in _VALUES.items()
+    ),
+    _corner("str-keys", "independent tasks with names"),
+    _corner("shared-input", "10 MiB read by every task"),
+    _corner("fan-in", "one task reads all others"),
+    _corner("fan-out", "all others read one task"),
+    _corner("stencil", "16 columns per PE, no work"),
+    _corner("recursion", "tasks that start tasks"),
+    _corner("outputs", "four outputs per task"),
+    _corner("partial", "a functools.partial per call"),
+    _corner("lambda", "a lambda per call"),
+    _corner("method", "an object's method per call"),
+    _corner("first-call", "a function's first result", MICROSECONDS),
+    _corner("retries", "tasks that may be retried"),
+    _corner("validate", "tasks that are validated"),
+    _corner("put-get", "put one, get it", MICROSECONDS),
+    _corner("churn", "define one, fetch it, delete it", MICROSECONDS),
+    _corner("delete", "put many, delete them"),
+    _corner("regions", "four tasks, then wait", MICROSECONDS),
+    _corner("runs", "an empty call on every PE", MICROSECONDS),
+    _corner("threads", "four threads, 20 tasks at a time"),
+    _corner("processes", "four clients, 20 tasks at a time"),
+)
+
+TABLES = {"main": ROWS, "corners": CORNERS}

@@ -7,6 +7,8 @@ import uuid
 from distributed import Client
 
 from benchmarks import dask_graphs, work
+from benchmarks.corners import workloads
+from benchmarks.corners.on_dask import DaskTasks
 from benchmarks.harness import Stopwatch, Suite, check
 from benchmarks.rows import NPES
 
@@ -69,6 +71,8 @@ def large_out(client, n):
     work.check_large(array, n)
     return array.nbytes / clock.seconds
 
+
+workloads.add_rows(suite, DaskTasks)
 
 if __name__ == "__main__":
     with Client(n_workers=NPES, threads_per_worker=1, dashboard_address=None) as local_client:

@@ -1,20 +1,25 @@
-"""HERDS: a local cluster with its default settings."""
+"""HERDS with its default settings: a local cluster, or with `--durable` a deployed one."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
 import herds
 from benchmarks import dask_graphs, executors, graphs, work
-from benchmarks.harness import Stopwatch, Suite, check
+from benchmarks.corners import workloads
+from benchmarks.corners.on_herds import HerdsTasks
+from benchmarks.harness import Job, Stopwatch, Suite, check
 from benchmarks.rows import NPES
 from examples.randperm import randperm_by_darts
 from herds import apps, sparse
 from herds.sparse.spmd import interleave
+from tests.cluster.nodes import Nodes
 
 suite = Suite()
 executors.add_rows(suite, functools.cache(lambda cluster: cluster.executor()))
@@ -279,6 +284,20 @@ def toposort(cluster, n):
     return seconds
 
 
+workloads.add_rows(suite, HerdsTasks)
+
+
+@contextlib.contextmanager
+def deployed():
+    """Nodes that share nothing, as if each had a host of its own."""
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Nodes(Path(directory), NPES) as nodes,
+        nodes.start().connect() as cluster,
+    ):
+        yield cluster
+
+
 if __name__ == "__main__":
-    with herds.local(NPES) as local_cluster:
-        suite.run(local_cluster)
+    with deployed() if Job.from_command_line().durable else herds.local(NPES) as measured:
+        suite.run(measured)

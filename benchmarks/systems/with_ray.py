@@ -8,6 +8,8 @@ import numpy as np
 import ray
 
 from benchmarks import work
+from benchmarks.corners import workloads
+from benchmarks.corners.on_ray import RayTasks
 from benchmarks.harness import Stopwatch, Suite, check
 from benchmarks.rows import NPES
 
@@ -111,6 +113,8 @@ def darts(boards, per_pe):
     work.check_shuffled(pieces, per_pe * NPES)
     return per_pe * NPES / clock.seconds
 
+
+workloads.add_rows(suite, RayTasks)
 
 if __name__ == "__main__":
     with ray.init(
