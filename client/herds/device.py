@@ -10,6 +10,14 @@ import numpy as np
 Loop: TypeAlias = Callable[[int, tuple[Any, ...]], None]
 """Given a count and arguments, calls a body with each index below the count, and the arguments."""
 
+_OPTIONS: dict[str, Any] = {
+    "boundscheck": True,  # A bad index must not take the node down.
+    "error_model": "numpy",  # Dividing by zero gives what it does on a GPU.
+    "nogil": True,
+    # No allocation, as on a GPU. Counting references to the arrays would take 14 times as long.
+    "_nrt": False,
+}
+
 
 class Device(Protocol):
     """One with memory of its own is a `herds_server.devices.interface.Accelerator`."""
@@ -28,15 +36,13 @@ class Cpu:
     def compile(self, body: Callable[..., None], arguments: Any) -> Loop:
         import numba
 
-        # Dividing by zero gives what it does on a GPU. A bad index must not take the node down.
-        options = {"error_model": "numpy", "boundscheck": True, "nogil": True}
-        element = numba.njit(forceinline=True, **options)(body)
+        element = numba.njit(forceinline=True, **_OPTIONS)(body)
 
         def loop(count: int, arguments: tuple[Any, ...]) -> None:
             for i in range(count):
                 element(i, *arguments)
 
-        compiled: Loop = numba.njit((numba.int64, arguments), **options)(loop)
+        compiled: Loop = numba.njit((numba.int64, arguments), **_OPTIONS)(loop)
         return compiled
 
 

@@ -62,7 +62,7 @@ def _checked(shape: Any) -> tuple[int, ...]:
 
 
 def _run(body: Body, shape: Any, dtype: Any, inputs: tuple[Any, ...]) -> Any:
-    device: Device = getattr(getattr(current, "context", None), "device", CPU)
+    device = getattr(getattr(current, "context", None), "device", CPU)
     xp = device.xp
     arrays = (np.ndarray, xp.ndarray)
     values = [xp.asarray(v, order="C") if isinstance(v, arrays) else v for v in inputs]
@@ -100,7 +100,7 @@ def _compiled(device: Device, source: _Source, kinds: tuple[Any, ...]) -> Loop:
         raise TypeError(
             f"{source.body.__qualname__} must take i, {len(kinds) - 1} inputs and out: {error}"
         ) from None
-    return device.compile(source.body, numba.types.Tuple(kinds))
+    return device.compile(source.body, numba.types.Tuple(kinds))  # type: ignore[no-untyped-call]
 
 
 @functools.cache
@@ -117,7 +117,7 @@ def _plain_type(value: Any) -> Any:
         raise TypeError(
             f"an indexed kernel takes arrays, numbers and tuples of numbers, not {value!r:.80}"
         )
-    return numba.typeof(value)
+    return numba.typeof(value)  # type: ignore[no-untyped-call]
 
 
 def _is_numeric(value: Any) -> bool:

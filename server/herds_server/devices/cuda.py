@@ -70,9 +70,7 @@ class Cuda:
         self._device.synchronize()
 
     def compile(self, body: Callable[..., None], arguments: Any) -> Loop:
-        from numba import cuda
-
-        from herds_server.devices.grid import compile_grid
+        from herds_server.devices.grid import compile_grid, cuda
 
         launch = compile_grid(body, arguments)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba import cuda
 
 from herds.device import Loop
+
+cuda = importlib.import_module("numba.cuda")  # numba-cuda's, which numba's stubs do not describe.
 
 _BLOCK_THREADS = 256
 

@@ -143,10 +143,11 @@ class Memory:
         return True
 
     def _shrink(self, target_bytes: int) -> None:
-        while True:
+        target_bytes = max(target_bytes, 0)
+        while self._status.resident_bytes > target_bytes:
             with self._lock:
                 self._forget_dead()
-                if self._status.resident_bytes <= max(target_bytes, 0):
+                if self._status.resident_bytes <= target_bytes:
                     return
                 owner = next(iter(self._entries.values()))()
             if type(owner) is Resident:

@@ -10,13 +10,15 @@ from __future__ import annotations
 import dis
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from herds.indexing import body_of
+from herds_proto.pickling.functions import contents
 from herds_server.devices.interface import Accelerator
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -33,19 +35,18 @@ _HARMLESS_NAMES = frozenset(
 )
 
 
-def only_reads(function: Callable[..., Any], arguments: Sequence[Any], device: Accelerator) -> bool:
+def only_reads(function: Any, arguments: Sequence[Any], device: Accelerator) -> bool:
     plain = (device.xp.ndarray, *_NUMBERS)  # Any other object's operators could do anything.
-    if not all(isinstance(argument, plain) for argument in arguments):
+    if not all(map(isinstance, arguments, repeat(plain))):
         return False
-    if isinstance(function, (np.ufunc, *device.elementwise)):
-        return len(arguments) <= function.nin  # type: ignore[union-attr]
     if type(function) is not FunctionType:
-        return False
+        is_elementwise = isinstance(function, (np.ufunc, *device.elementwise))
+        return is_elementwise and len(arguments) <= function.nin
     if body := body_of(function):
         return _is_harmless(body)
     if not _is_arithmetic(function.__code__):
         return False
-    return all(isinstance(value, _NUMBERS) for value in _surroundings(function))
+    return all(map(isinstance, _surroundings(function), repeat(_NUMBERS)))
 
 
 @functools.lru_cache(1024)
@@ -73,7 +74,7 @@ def _surroundings(function: FunctionType) -> list[Any]:
     """What a function can reach besides its arguments; None for each name that is no global."""
     return [
         *map(function.__globals__.get, function.__code__.co_names),
-        *(cell.cell_contents for cell in function.__closure__ or ()),
+        *map(contents, function.__closure__ or ()),
         *(function.__defaults__ or ()),
         *(function.__kwdefaults__ or {}).values(),
     ]
