@@ -37,7 +37,8 @@ def flip(path, offset):
 
 
 def value_files(nodes, rank):
-    return [path for path in (nodes.data_dir(rank) / "values").iterdir() if not path.suffix]
+    paths = (nodes.data_dir(rank) / "values").iterdir()
+    return [path for path in paths if path.is_file() and not path.suffix]
 
 
 @pytest.mark.parametrize("harm", [os.truncate, flip], ids=["cut", "flipped"])
