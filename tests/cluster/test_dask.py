@@ -258,24 +258,24 @@ def test_a_large_reduction_keeps_few_values(cluster, monkeypatch):
         return total + chunk.sum()
 
     def make():
-        time.sleep(0.001)
         return np.ones(1000)
 
     monkeypatch.setattr("herds.dask_graphs.scheduler._AHEAD_BYTES_PER_PE", 10 * 8000)
+    monkeypatch.setattr("herds.tasks.dispatch._WINDOW_MAX", 16)
     graph = {("total", 0): 0}
-    for i in range(600):
+    for i in range(300):
         graph["chunk", i] = (make,)
         graph["total", i + 1] = (add, ("total", i), ("chunk", i))
     peak = 0
     with ThreadPoolExecutor() as threads:
-        result = threads.submit(cluster.get, graph, ("total", 600))
+        result = threads.submit(cluster.get, graph, ("total", 300))
         while not wait([result], 0.05).done:
             stored = cluster._session.ask_all(
                 ops.Inspect, [r.address for r in anonymous_keys(cluster)]
             )
             peak = max(peak, sum(info["nbytes"] >= 8000 for infos in stored for info in infos))
-    assert result.result() == 600_000
-    assert 0 < peak < 300
+    assert result.result() == 300_000
+    assert 0 < peak < 120
 
 
 def test_a_graph_survives_a_restart(tmp_path):

@@ -114,7 +114,7 @@ def test_equal_submissions_each_run_once(executor, tmp_path):
     log = tmp_path / "log"
 
     def uneven(i):
-        time.sleep(0.06 if i % 150 == 149 else 0)  # Long enough for its followers to be recalled.
+        time.sleep(0.15 if i % 150 == 149 else 0)  # Long enough for its followers to be recalled.
         return note(log, i % 300)
 
     assert list(executor.map(uneven, [*range(300)] * 2)) == [*range(300)] * 2

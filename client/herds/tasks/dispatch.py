@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from herds.calls import Context
-from herds.definitions import Function
+from herds.recipes import Function
 from herds.session.calls import Calls
 from herds.session.diagnosis import Stall, find_stall
 from herds.tasks.jobs import Job, Source
@@ -28,7 +28,8 @@ from herds_proto.errors import Fault, HerdsError, NodeLost
 from herds_proto.keys import Address, owner, pack
 from herds_proto.ops import Builtin, Options, Transform
 
-_LATE_S = 0.04
+_LATE_S = 0.1
+_LATE_BESIDE_IDLE_S = 0.008  # While another PE has nothing to do.
 _WINDOW_MAX = 4096
 _RESERVE_MAX = 6
 _RENEWAL_S = 1.0
@@ -60,10 +61,11 @@ class _Lane:
     is_away: bool = False
 
     @property
-    def late_at(self) -> float:
+    def waiting_since(self) -> float:
+        """Since when jobs have been in line behind another; never, if none can be recalled."""
         if len(self.jobs) < 2 or self.window_if_late or not self.shipments:
             return float("inf")
-        return max(next(iter(self.shipments.values())).sent_at, self.recalled_at) + _LATE_S
+        return max(next(iter(self.shipments.values())).sent_at, self.recalled_at)
 
     def add(self, job: Job) -> None:
         self.jobs[job.addresses[-1]] = job
@@ -145,7 +147,10 @@ class Dispatcher:
         self._deal()
         for lane in self._lanes:
             self._send_releases(lane)
-        due = min(self._renewed_at + _RENEWAL_S, *(lane.late_at for lane in self._lanes))
+        any_idle = any(not (lane.jobs or lane.is_away) for lane in self._lanes)
+        late_s = _LATE_BESIDE_IDLE_S if any_idle else _LATE_S
+        late_at = min(lane.waiting_since for lane in self._lanes) + late_s
+        due = min(self._renewed_at + _RENEWAL_S, late_at)
         replies = self._calls.inbox.replies
         try:
             reply = self._session.network.get(replies, max(min(patience, due - self._now()), 0))
@@ -159,7 +164,7 @@ class Dispatcher:
                 self._calls.show_dropped()
         now = self._now()
         for lane in self._lanes:
-            if lane.late_at <= now and replies.empty():
+            if lane.waiting_since + late_s <= now and replies.empty():
                 # While the others have work, it keeps a few to go on with, and fewer each time.
                 reserve = min(len(lane.jobs) // 2, self._source.backlog, _RESERVE_MAX)
                 self._recall(lane, keep=max(reserve, 1))
@@ -245,7 +250,8 @@ class Dispatcher:
     def _recall(self, lane: _Lane, keep: int) -> None:
         jobs = list(lane.jobs.values())[keep:]
         oldest = next(iter(lane.shipments.values()))
-        lane.window_if_late = max((lane.finished - oldest.finished_before) // 2, keep, 1)
+        pace = (lane.finished - oldest.finished_before) / max(self._now() - oldest.sent_at, 1e-3)
+        lane.window_if_late = min(max(int(pace * _LATE_S / 2), keep, 1), lane.window)
         self._calls.ask(lane.pe, ops.Recall, [address for job in jobs for address in job.addresses])
 
     def _send_releases(self, lane: _Lane) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from herds.calls import Context
-from herds.definitions import Function
+from herds.recipes import Function
 from herds.session.fetching import fetch
 from herds.tasks.dispatch import Dispatcher
 from herds.tasks.jobs import Job, as_raised
@@ -47,11 +47,11 @@ class Executor(concurrent.futures.Executor):
         context = self._context
         future: Future[T] = Future()
         self._check()
-        # As arguments, what a partial holds needs no new code for each call.
-        while isinstance(fn, partial) and type(fn) is partial:
-            fn, args, kwargs = fn.func, fn.args + args, fn.keywords | kwargs
+        callee: Any = fn
+        while type(callee) is partial:  # As arguments, these need no new code for each call.
+            callee, args, kwargs = callee.func, callee.args + args, callee.keywords | kwargs
         try:
-            function = context._frozen(fn, 0)
+            function = context._frozen(callee, 0)
             values = context._freeze_all((*args, *kwargs.values()) if kwargs else args, 0)
             captures = () if isinstance(function, str) else function.captures
             job = Job(future, function, values, context._weigh(values + captures), tuple(kwargs))
