@@ -52,6 +52,69 @@ def test_fresh_closures_share_one_code():
     assert load(first.payload).bind(captures)(0) == (0, 5, [2], 6, 7)
 
 
+CARRIERS = """
+    import functools
+
+    class Line:
+        def __init__(self, slope, offsets):
+            self.slope, self.offsets, self.finish = slope, offsets, abs
+
+        def __call__(self, x):
+            self.slope += 1
+            return self.finish(self.slope * x + sum(self.offsets))
+
+    def line(slope, finish, x, *, offsets):
+        return finish((slope + 1) * x + sum(offsets))
+
+    partial = lambda slope, offsets: functools.partial(line, slope, abs, offsets=offsets)
+    method = lambda *state: Line(*state).__call__
+"""
+
+
+@pytest.mark.parametrize("name", ["partial", "method", "Line"])
+def test_fresh_partials_methods_and_objects_share_one_code(name):
+    make = define(CARRIERS)[name]
+    capture(make(0, []))  # Pickling leaves a note in a class, the first time.
+    (first, _), (second, captures) = capture(make(1, [1])), capture(make(5, [2, 3]))
+    assert first is second
+    assert captures == (5, [2, 3])
+    for offsets in [2, 3], np.arange(2, 4), (5,), {5: "a"}, {5}, [1, 4] + [0] * 99:
+        run = shipped(make(-7, offsets))
+        assert [run(10), run(10)] == [55, 55]
+
+
+@pytest.mark.parametrize("name", ["partial", "method"])
+def test_heavy_data_goes_with_the_code_whatever_came_before(name):
+    make = define(CARRIERS)[name]
+    sizes = [len(capture(make(1, np.zeros(n)))[1]) for n in (2, 9999, 2, 9999)]
+    assert sizes == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "ALL = [c]\nC.m = lambda self: self in ALL",
+        "ALL = {1: [c]}\nC.m = lambda self: self in ALL[1]",
+        "c.child = [[c]]\nC.m = lambda self: self.child[0][0] is self",
+        "c.again = lambda: c\nC.m = lambda self: self.again() is self",
+        "c.a = c.b = []\nC.m = lambda self: self.a is self.b",
+        "L = c.a = []\nC.m = lambda self: self.a is L",
+        "C.__setstate__ = lambda self, _: setattr(self, 'n', 7)\nC.m = lambda self: self.n == 7",
+    ],
+)
+def test_an_object_arrives_as_its_pickle_would(source):
+    cell = define(f"class C: pass\nc = C()\nc.n = 1\n{source}")
+    assert shipped(cell["c"].m)() is True
+
+
+def test_two_variables_that_hold_one_list_still_do():
+    def make(a, b):
+        return lambda: a is b
+
+    one = []
+    assert [shipped(make(one, other))() for other in ([], one, [])] == [False, True, False]
+
+
 def test_a_cell_may_hold_data_at_one_call_and_code_at_the_next():
     def make(held):
         return lambda: held(-2) if callable(held) else held
@@ -92,6 +155,12 @@ EDITS = {
     "helper's attribute": ("h = lambda: 0\nh.n = 1\nf = lambda: h.n", "h.n = 2"),
     "helper's name": ("def h(): 0\nf = lambda: h.__name__", "def g(): 0\nh = g"),
     "helper in a dict": ("S = 1\nD = {0: lambda: S}\nf = lambda: D[0]()", "S = 2"),
+    "slice": ("f = lambda: 'abc'[1:]", "f = lambda: 'abc'[:1]"),
+    "nested slices": (
+        "import numpy\nf = lambda: (lambda: numpy.eye(3)[1:, ::2].sum())()",
+        "f = lambda: (lambda: numpy.eye(3)[0:, ::2].sum())()",
+    ),
+    "annotation": ("class C: n: int\nf = lambda: str(C.__annotations__)", "class C: n: str"),
     "comprehension": ("S = 1\nf = lambda: [S for _ in 'ab']", "S = 2"),
     "class body": ("S = 1\ndef f():\n class C: s = S\n return C.s", "S = 2"),
     "shadowed builtin": ("f = lambda: abs(-1)", "abs = str"),
@@ -101,8 +170,11 @@ EDITS = {
     "method's global": ("S = 1\nclass C:\n p = property(lambda c: S)\nf = lambda: C().p", "S = 2"),
     "instance": ("class C: pass\nc = C()\nc.n = 1\nf = lambda: c.n", "c.n = 2"),
     "instance's class": ("class C: n = 1\nc = C()\nf = lambda: c.n", "C.n = 2"),
-    "bound method": ("class C:\n n = 1\n def m(c): return c.n\nc = C()\nf = c.m", "c.n = 2"),
-    "partial": ("import functools\nL = [1]\nf = functools.partial(sum, L)", "L.append(2)"),
+    "bound method": ("class C:\n n = 1\n def m(c): return c.n\nc = C()\nf = c.m", "c.n = {2}"),
+    "partial": ("import functools\nL = [1] * 99\nf = functools.partial(sum, L)", "L.append(2)"),
+    "setting": ("D = {'a': [1.5], 'b': abs}\nf = lambda: D['a'][0]", "D['a'][0] = 2.5"),
+    "new setting": ("D = {'a': 1}\nf = lambda: len(D)", "D['b'] = 1"),
+    "setting's type": ("L = [1]\nf = lambda: repr(L)", "L[0] = True"),
     "cached": ("import functools\nS = 1\nf = functools.lru_cache(0)(lambda: S)", "S = 2"),
     "sentinel": ("A, B = object(), object()\nX = A\nf = lambda: (A, B).index(X)", "X = B"),
     "cycle": ("L = [1]\nL.append(L)\nf = lambda: L[1][1][0]", "L[0] = 2"),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from herds_proto.code.model import Holes, Template
+from herds_proto.code.variables import owner_of
 from herds_proto.pickling.functions import for_this_python
 from herds_proto.pickling.lineage import exact_versions
 
@@ -55,8 +56,33 @@ def binder(fn: Any, holes: Holes) -> Binder:
     """Give a function that makes copies of `fn` with captures in the holes."""
     if not any(holes):
         return lambda captures: fn
+    if holes.attributes:
+        return functools.partial(_bind_attributes, fn, holes.attributes)
+    if holes.args or holes.keywords:
+        return functools.partial(_bind_arguments, fn, holes)
     shape = len(fn.__closure__ or ()), len(fn.__defaults__ or ()), tuple(fn.__kwdefaults__ or ())
     return _binder_factory(holes, *shape, bool(vars(fn)))(fn)
+
+
+def _bind_attributes(fn: Any, names: tuple[str, ...], captures: Sequence[Any]) -> Any:
+    owner = owner_of(fn)
+    copy = object.__new__(type(owner))
+    attributes = copy.__dict__
+    attributes.update(owner.__dict__)
+    attributes.update(zip(names, captures, strict=True))
+    return copy if owner is fn else MethodType(fn.__func__, copy)
+
+
+def _bind_arguments(fn: functools.partial[Any], holes: Holes, captures: Sequence[Any]) -> Function:
+    args, keywords, remaining = list(fn.args), fn.keywords.copy(), iter(captures)
+    for at in holes.args:
+        args[at] = next(remaining)
+    for name in holes.keywords:
+        keywords[name] = next(remaining)
+    bound = functools.partial(fn.func, *args, **keywords)
+    if fn.__dict__:
+        bound.__dict__.update(fn.__dict__)
+    return bound
 
 
 @functools.lru_cache(maxsize=1024)

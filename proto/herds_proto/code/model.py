@@ -36,11 +36,14 @@ class Registered(Sealed):
 
 
 class Holes(NamedTuple):
-    """Where a function's captures go, in this order."""
+    """Where a callable's captures go, in this order."""
 
     cells: tuple[int, ...] = ()
     defaults: tuple[int, ...] = ()
     kwdefaults: tuple[str, ...] = ()
+    args: tuple[int, ...] = ()  # Of a `functools.partial`, like the next.
+    keywords: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()  # Of a callable object, or a method's.
 
 
 class Template(NamedTuple):

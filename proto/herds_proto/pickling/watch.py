@@ -23,7 +23,7 @@ import pathlib
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -50,14 +50,21 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     functools.cached_property: ("func",),
 }
-_SET_ONCE = {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "_field_defaults"}
+_SET_ONCE = {
+    *classes.ANNOTATIONS,
+    "__dataclass_fields__",
+    "__dataclass_params__",
+    "_field_defaults",
+}
 _ITEMS_CHECKED_MAX = 16
+_LINES_CHECKED_MAX = 300
 
 
 class Watch:
     """Collects checks on `v0`, the guard's argument, and notes what it meets on the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, skipped: Container[str] = ()) -> None:
+        self._skipped = skipped  # Expressions whose values are left unchecked.
         self._lines: list[str] = []
         self._fingerprint_lines: list[str] = []  # Last, because they are the costly ones.
         self._constants: dict[str, Any] = {}
@@ -65,6 +72,7 @@ class Watch:
         self._variables = 0
         self._in_globals = False
         self.mutables: dict[int, str] = {}  # The variable that holds each, by id.
+        self.held_kinds: set[int] = set()  # The classes of all that the mutables hold, by id.
         self.cells: set[int] = set()
         self.rebinds_cells = False
         self.has_own_state = False  # Is there anything mutable that is not global?
@@ -89,6 +97,8 @@ class Watch:
 
     def visit(self, obj: Any, at: str) -> None:
         """Check that the expression `at` still gives what `obj` is now."""
+        if at in self._skipped:
+            return
         kind = type(obj)
         if kind is View:
             at = self.variable(at)
@@ -105,12 +115,13 @@ class Watch:
         else:
             at = self.variable(at)
             self._seen[id(obj)] = at, obj
-            self._visit_structure(obj, at)
+            self.visit_structure(obj, at)
 
-    def visit_function(
-        self, fn: FunctionType, at: str, skipped: frozenset[str] = frozenset()
-    ) -> None:
-        """Check a function, except for the variables whose `accessor` is among the `skipped`."""
+    def visit_attributes(self, obj: Any, at: str) -> None:
+        self.visit(type(obj), f"type({at})")
+        self._visit_items(vars(obj), f"{at}.__dict__")
+
+    def visit_function(self, fn: FunctionType, at: str) -> None:
         parts = functions.parts_of(fn)
         self.require(f"{at}.__code__ is {self.constant(fn.__code__)}")
         if parts.defaults:
@@ -122,7 +133,7 @@ class Watch:
         for suffix, value in _variables_of(parts).items():
             if value is Absent:
                 self.require(f"contents({at}{suffix.removesuffix('.cell_contents')}) is Absent")
-            elif suffix not in skipped:
+            else:
                 self.visit(value, at + suffix)
         self._visit_items(parts.attributes, f"{at}.__dict__")
         if is_installed_namespace(fn.__globals__):
@@ -133,7 +144,7 @@ class Watch:
                 self._visit_names(parts.globals, namespace)
                 self._visit_imports(fn, parts.imports, namespace)
 
-    def _visit_structure(self, obj: Any, at: str) -> None:
+    def visit_structure(self, obj: Any, at: str) -> None:
         kind = type(obj)
         if isinstance(obj, ModuleType | type | enum.Enum) or classes.has_blueprint(obj):
             self._require_same_weakly(obj, at)
@@ -161,6 +172,9 @@ class Watch:
             self._visit_items(vars(obj), f"{at}.__dict__")
         elif kind is tuple and len(obj) <= _ITEMS_CHECKED_MAX:
             self._visit_sequence(obj, at)
+        elif self._in_globals and _is_short_table(obj) and len(self._lines) < _LINES_CHECKED_MAX:
+            self.mutables[id(obj)] = at  # A fingerprint would take as long as several tasks.
+            (self._visit_items if kind is dict else self._visit_sequence)(obj, at)
         elif classes.is_numba(obj, "core.serialize", "ReduceMixin"):
             with self._globals():  # Compiled code is too dear to count as state.
                 self._visit_mutable(obj, at)
@@ -174,11 +188,11 @@ class Watch:
         elif isinstance(obj, enum.Enum):
             self.visit(type(obj), f"type({at})")
         elif isinstance(obj, type):
-            found = self.variable(f"{at}.__dict__")
+            attributes, found = classes.class_attributes(obj), self.variable(f"{at}.__dict__")
             self.require(f"len({found}) == {len(vars(obj))}")
             self.visit(obj.__bases__, f"{at}.__bases__")
             self.visit(type(obj), f"type({at})")
-            for name, value in classes.class_attributes(obj).items():
+            for name, value in attributes.items():
                 check = self._require_same if name in _SET_ONCE else self.visit
                 check(value, f"{found}[{name!r}]")
             for name, member in classes.enum_members(obj).items():
@@ -193,6 +207,7 @@ class Watch:
         self.mutables[id(obj)] = at
         self.has_own_state |= not self._in_globals
         mark, definitions = fingerprint(obj)
+        self.held_kinds.update(map(id, definitions))
         # The definitions inside are checked next, so this fingerprint cannot wait.
         lines = self._lines if definitions else self._fingerprint_lines
         lines.append(f"{at}_mark, {at}_inside = fingerprint({at})")
@@ -259,6 +274,19 @@ def accessor(field: str, position: int | str) -> str:
     if field == "cells":
         return f".__closure__[{position}].cell_contents"
     return f".__{field}__[{position!r}]"
+
+
+def _is_short_table(obj: Any) -> bool:
+    """Whether it is a list or a dict of a few settings or functions."""
+    kind = type(obj)
+    if kind not in (list, dict) or len(obj) > _ITEMS_CHECKED_MAX:
+        return False
+    if kind is dict and not all(type(key) is str for key in obj):
+        return False
+    return all(
+        type(item) in (list, dict, FunctionType, functools.partial) or _is_constant(item)
+        for item in (obj.values() if kind is dict else obj)
+    )
 
 
 def _is_constant(obj: Any) -> bool:
