@@ -101,6 +101,7 @@ _VALUES = {
     "10MiB": "10 MiB",
     "array": "16 floats",
     "dict": "a small dict",
+    "object": "a dataclass instance",
     "frame": "a 1,000-row DataFrame",
 }
 

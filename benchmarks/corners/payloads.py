@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -19,6 +20,19 @@ def _dict(seed):
     return {"id": seed, "name": f"user {seed}", "score": seed / 2, "tags": ["new", "active"]}
 
 
+@dataclasses.dataclass
+class User:
+    id: int
+    name: str
+
+    def greeting(self):
+        return f"Hello, {self.name}"
+
+
+def _object(seed):
+    return User(seed, f"user {seed}")
+
+
 def _frame(seed):
     import pandas as pd
 
@@ -33,6 +47,7 @@ MAKERS = {
     "10MiB": functools.partial(_bytes, 10 << 20),
     "array": _array,
     "dict": _dict,
+    "object": _object,
     "frame": _frame,
 }
 
@@ -47,10 +62,12 @@ def seed_of(value):
         return int.from_bytes(value[-8:])
     if isinstance(value, np.ndarray):
         return int(value[-1])
+    if isinstance(value, User):
+        return value.id
     return value["id"] if isinstance(value, dict) else int(value["id"].iloc[-1]) - 999
 
 
 def same(a, b):
     if type(a) is not type(b):
         return False
-    return a == b if isinstance(a, bytes | dict) else np.array_equal(a, b)
+    return a == b if isinstance(a, bytes | dict | User) else np.array_equal(a, b)
