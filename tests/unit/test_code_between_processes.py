@@ -313,6 +313,38 @@ def test_ids_do_not_depend_on_the_process_or_the_place(run):
     assert len(ids) == 1
 
 
+NEWER_SYNTAX = {
+    (3, 12): """
+        type Items[T] = list[T | Items[T]]
+        class Box[T: int]:
+            items: Items[T]
+            def first[U](self, items: list[U]) -> U: return items[0]
+        assert remote(lambda: Box[int]().first([7])) == 7
+        assert remote(lambda: repr(Items.__value__)) == repr(Items.__value__)
+    """,
+    (3, 14): """
+        import dataclasses
+        @dataclasses.dataclass
+        class Tree:
+            left: Tree | None
+        class Checked:
+            frame: OnlyForTypeCheckers
+        assert remote(lambda: Tree(Tree(None))) == Tree(Tree(None))
+        assert type(remote(lambda: Checked())) is Checked
+    """,
+    (3, 15): """
+        lazy import fractions, helper
+        assert remote(lambda: helper.colorsys.ONE_THIRD + fractions.Fraction(2, 3)) == 1
+    """,
+}
+
+
+@pytest.mark.parametrize("version", [v for v in NEWER_SYNTAX if v <= sys.version_info], ids=str)
+def test_newer_syntax(run, version):
+    script = "from client import remote" + textwrap.dedent(NEWER_SYNTAX[version])
+    run(script, {"helper.py": "lazy import colorsys"})
+
+
 def test_a_missing_installed_package_is_named(run):
     script = """
         import sys

@@ -6,6 +6,7 @@ Both are made empty and filled afterwards, because what fills them often refers 
 from __future__ import annotations
 
 import abc
+import contextlib
 import enum
 import sys
 import types
@@ -15,9 +16,12 @@ from typing import Any, NamedTuple
 
 from herds_proto.pickling.origins import installed_name
 
+ANNOTATIONS = ("__annotations__", "__annotations_cache__")  # Where a class keeps them.
+
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NEEDED_AT_CREATION = ("__module__", "__qualname__", "__slots__", "__orig_bases__")
 _DERIVED = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__firstlineno__"}
+_DERIVED |= {"__classdictcell__"}  # A named tuple keeps the scope of its class statement.
 _ENUM_HOOKS = {"_missing_", "_boundary_"}
 _MEMBER_MACHINERY = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
 
@@ -85,8 +89,13 @@ def class_attributes(cls: type) -> dict[str, Any]:
     if issubclass(cls, enum.Enum):
         sunder = {name for name in vars(cls) if name[0] == name[-1] == "_" and name[:2] != "__"}
         skipped |= sunder - _ENUM_HOOKS | {"__new__", "__new_member__"}
-    if not vars(cls).get("__annotations__"):  # Merely looking creates an empty one.
-        skipped.add("__annotations__")
+    if "__annotate_func__" in vars(cls):
+        # From Python 3.14 on. It holds the class's whole scope, so its result travels in its place.
+        skipped.add("__annotate_func__")
+        with contextlib.suppress(Exception):  # Annotations may name what only a type checker sees.
+            cls.__annotations__  # noqa: B018
+    # Merely looking creates empty ones.
+    skipped.update(name for name in ANNOTATIONS if not vars(cls).get(name))
     return {
         name: value
         for name, value in vars(cls).items()

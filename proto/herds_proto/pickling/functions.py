@@ -8,10 +8,12 @@ Annotations stay behind, so that a node needs no package that only they mention.
 from __future__ import annotations
 
 import builtins
+import functools
 import importlib.util
 import marshal
 import sys
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ PYTHON_VERSION = bytes(sys.version_info[:2])
 # What the import system keeps in a module, as opposed to what the user put there.
 _MODULE_MACHINERY = {"__builtins__", "__cached__", "__file__", "__loader__", "__name__"}
 _MODULE_MACHINERY |= {"__package__", "__path__", "__spec__", "__warningregistry__"}
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # From Python 3.15 on.
 
 
 class Absent:
@@ -56,7 +59,7 @@ def parts_of(fn: FunctionType) -> Parts:
     imports: dict[str, Any] = {}
     if not is_installed_namespace(namespace):
         for name in reads.globals:
-            variables[name] = _narrow(namespace.get(name, Absent), reads.uses[name])
+            variables[name] = _narrow(_look_up(namespace, name), reads.uses[name])
         for statement in reads.imports:
             if (module := _run_import(statement, namespace)) is not Absent:
                 key = import_key(statement.module, statement.level, statement.names)
@@ -77,14 +80,21 @@ def contents(cell: CellType) -> Any:
 
 def module_attributes(module: ModuleType) -> dict[str, Any]:
     names = sorted(name for name in vars(module).keys() - _MODULE_MACHINERY if name.isidentifier())
-    return {name: vars(module)[name] for name in names}
+    return {name: _look_up(vars(module), name) for name in names}
+
+
+def _look_up(namespace: dict[str, Any], name: str) -> Any:
+    value = namespace.get(name, Absent)
+    if type(value) is _LAZY_IMPORT:
+        value = namespace[name] = value.resolve()
+    return value
 
 
 def _narrow(value: Any, uses: Uses) -> Any:
     if WHOLE in uses or not is_users_module(value) or "__getattr__" in vars(value):
         return value
     found = vars(value)
-    return View(value, {name: _narrow(found.get(name, Absent), uses[name]) for name in uses})
+    return View(value, {name: _narrow(_look_up(found, name), uses[name]) for name in uses})
 
 
 def submodules_of(fn: FunctionType) -> list[ModuleType]:
@@ -176,7 +186,22 @@ def make_cell() -> CellType:
 
 def pack_code(code: CodeType) -> bytes:
     # Marshal keeps the file name, which cloudpickle drops. Format 2 ignores reference counts.
-    return PYTHON_VERSION + marshal.dumps(code, 2)
+    # It lacks slices, which are constants from Python 3.14 on. Lists never are, and so stand in.
+    plain = _recast(code, slice, lambda cut: [cut.start, cut.stop, cut.step])
+    return PYTHON_VERSION + marshal.dumps(plain, 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unpack_code(packed: bytes) -> Any:
+    return _recast(marshal.loads(for_this_python(packed)), list, lambda bounds: slice(*bounds))
+
+
+def _recast(constant: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    if type(constant) is CodeType:
+        return constant.replace(co_consts=_recast(constant.co_consts, kind, convert))
+    if type(constant) is tuple:
+        return tuple(_recast(item, kind, convert) for item in constant)
+    return convert(constant) if type(constant) is kind else constant
 
 
 def for_this_python(stamped: bytes) -> memoryview:
@@ -194,7 +219,7 @@ def for_this_python(stamped: bytes) -> memoryview:
 def make_function(
     code: bytes, module: ModuleType, cells: tuple[CellType, ...], names: dict[str, Any]
 ) -> FunctionType:
-    fn = FunctionType(marshal.loads(for_this_python(code)), vars(module), None, None, cells)
+    fn = FunctionType(_unpack_code(code), vars(module), None, None, cells)
     for attribute, name in names.items():
         setattr(fn, attribute, name)
     return fn

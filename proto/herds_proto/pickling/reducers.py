@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from herds_proto.pickling.aliases import reduce_alias
 from herds_proto.pickling.classes import is_numba
 from herds_proto.pickling.cupy_kernels import reduce_cupy_kernel
 from herds_proto.pickling.origins import import_named, installed_name
@@ -39,7 +40,7 @@ def reduce_special(obj: Any) -> Reduction | None:
         if state.get("frozen") is False:
             state["siglist"] = []  # Only a record of the calls so far.
         return _rebuild_numba, (obj._reduce_class(), state)
-    return reduce_cupy_kernel(obj)
+    return reduce_alias(obj) or reduce_cupy_kernel(obj)
 
 
 def _rebuild_numba(kind: Any, state: dict[str, Any]) -> Any:
@@ -73,6 +74,8 @@ DISPATCH_TABLE = collections.ChainMap[type, Callable[[Any], Any]](
         LruWrapper: _reduce_lru_wrapper,
         typing.TypeVar: _reduce_type_variable,
         typing.ParamSpec: _reduce_type_variable,
+        # From Python 3.14 on, it holds all the globals of its module.
+        typing.ForwardRef: lambda ref: (typing.ForwardRef, (ref.__forward_arg__,)),
         typing.NewType: lambda new: (typing.NewType, (new.__name__, new.__supertype__)),
         functools.cached_property: lambda p: (type(p), (p.func,), {"attrname": p.attrname}),
         weakref.WeakKeyDictionary: lambda weak: (type(weak), (dict(weak),)),
