@@ -27,6 +27,7 @@ _ALIASED_BYTES = 1024
 _MADV_POPULATE_WRITE = 23
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses a file that is larger than memory.
 _MAP_FAILED = -1
+_MFD_CLOEXEC = 1
 
 _Block = tuple[int, memoryview]  # An offset in a file, and what goes there.
 
@@ -57,6 +58,14 @@ class _Mapping:
 
     def __del__(self) -> None:
         self._unmap(*self._extent)
+
+
+def memory_file() -> int:
+    """Open a new file without a name. conda's Pythons are built without `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"herds-value", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def private_view(fd: int, nbytes: int) -> memoryview:

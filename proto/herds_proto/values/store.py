@@ -23,7 +23,7 @@ from typing import Any, ClassVar
 import numpy as np
 import xxhash
 
-from herds_proto.values.disk import Draft, link, opened, private_view, space_checked
+from herds_proto.values.disk import Draft, link, memory_file, opened, private_view, space_checked
 from herds_proto.values.layout import VALUE_BYTES_MAX, Blob
 from herds_proto.values.packed import HOOK_BYTES_MIN, Packed, PackedHook
 from herds_proto.values.spares import Spares
@@ -311,7 +311,7 @@ class FileStore:
         if self._near is not None:
             with contextlib.suppress(OSError):  # The node may have lost that directory since.
                 return os.open(self._near, os.O_TMPFILE | os.O_RDWR, _FILE_MODE)
-        return os.memfd_create("herds-value")
+        return memory_file()
 
 
 class DeferredStore(FileStore):
