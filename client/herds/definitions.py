@@ -25,6 +25,7 @@ from herds_proto.keys import (
     KeyRange,
     Ref,
     check_pe,
+    not_single,
     parse,
 )
 from herds_proto.ops import Builtin, Options, Put, Transform
@@ -122,7 +123,7 @@ class Definitions(RecipeWriter):
         `chunk` keys together.
         """
         target = self._range(out, pe)
-        _require_several(inputs, "inputs")
+        _require_several(inputs, "inputs", takes_ranges=True)
         sources = [as_range(k, pe, self.npes) or self._locate(k, pe).address for k in inputs]
         ranges = [source for source in sources if isinstance(source, Placed)]
         options = self._options(device, replicas, spread, retries)
@@ -246,7 +247,9 @@ class Definitions(RecipeWriter):
         return outs
 
 
-def _require_several(keys: Any, role: str) -> None:
+def _require_several(keys: Any, role: str, *, takes_ranges: bool = False) -> None:
+    if isinstance(keys, KeyRange) and not takes_ranges:
+        raise not_single(keys)
     is_key = isinstance(keys, tuple) and keys and isinstance(keys[0], int | str)
     if is_key or isinstance(keys, KeyRange | Ref):
         raise TypeError(f"the {role} must be a list of keys, as in [{keys!r:.80}]")

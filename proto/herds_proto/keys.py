@@ -117,8 +117,17 @@ def check_field(value: Any, name: str) -> Field:
 
 def check_key(key: Any) -> Key:
     if not isinstance(key, tuple) or len(key) != 3:
+        if isinstance(key, KeyRange):
+            raise not_single(key)
         raise TypeError(f"a key is a tuple (namespace, index, version), not {key!r:.80}")
     return Key(*map(check_field, key, Key._fields))
+
+
+def not_single(keys: KeyRange | Ref) -> TypeError:
+    return TypeError(
+        f"a single key is needed here, not {keys!r:.120}. Use map for a call on each key, "
+        "concat to join their values into one, or a list of the keys."
+    )
 
 
 def check_pe(pe: Any, npes: int) -> int:

@@ -74,6 +74,7 @@ def test_a_programs_unpicklable_result_names_its_rank(cluster):
 
 KEY = ("malformed", 0, 0)
 OTHER = ("malformed", 1, 0)
+RANGE = herds.KeyRange("malformed", range(3))
 
 
 def capturing(value):
@@ -101,6 +102,8 @@ MALFORMED = [
     (lambda c: c.transform([KEY, KEY], abs), ValueError, "one or more different keys"),
     (lambda c: c.transform(KEY, abs, OTHER), TypeError, "inputs must be a list of keys"),
     (lambda c: c.transform(KEY, abs, Ref(OTHER, 0)), TypeError, "inputs must be a list of keys"),
+    (lambda c: c.transform(KEY, sum, RANGE), TypeError, "Use map .* concat"),
+    (lambda c: c.transform(KEY, sum, [RANGE]), TypeError, "Use map .* concat"),
     (lambda c: c.transform(KEY, abs, [OTHER, 5]), TypeError, "a key is a tuple"),
     (lambda c: c.transform(KEY, abs, args="ab"), TypeError, "args must be a tuple or a list"),
     (lambda c: c.transform(KEY, abs, args=[threading.Lock()]), TypeError, "lock"),
