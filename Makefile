@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 STUBS := proto
 
 .PHONY: test-gpu bench-gpu
-.PHONY: demo test chaos lint proto bench
+.PHONY: demo test chaos check-wheel lint proto bench
 
 ## Start a local cluster, then run and verify randperm.
 demo: $(VENV)/.has-herds
@@ -23,6 +23,11 @@ FIRST ?= 0
 SEEDS ?= 10000
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m tests.sim.chaos $(FIRST) $(SEEDS)
+
+## Install a wheel into a new environment, and run the README's program there. ARGS=--git installs
+## the last commit by its URL instead.
+check-wheel:
+	$(PYTHON) tests/check_wheel.py $(ARGS)
 
 ## Check style, types, the import rules, and that the committed stubs are current.
 lint: $(VENV)/.has-dev

@@ -21,6 +21,11 @@ def run(*arguments):
     [
         ("vector_add", r"^\[1 2 3 4 5 6 7 8\]$"),
         ("randperm", r"200,000 darts, [\d,]+/s"),
+        ("sweep", "After 48 fits: degree 3"),
+        ("logistic_regression", r"step 200: \[ 1\.[45]"),
+        ("word_count", r"^[\d,]+ words in \d+ files"),
+        ("n_queens", "in 724 ways"),
+        ("bfs", r"Reached 262,144 vertices; at each depth: \[1, 18, 153,"),
         ("demo", r"verified; .* million elements/s"),
     ],
 )

@@ -15,7 +15,9 @@ import pytest
 
 import herds
 from herds_proto.peers import Peers
+from herds_server import allowance
 from tests.cluster.signals import eventually
+from tests.cluster.test_no_hang import in_barrier, in_conveyor, in_region
 
 KEY = ("x", 1, 0)
 
@@ -81,6 +83,34 @@ def test_nodes_are_private_processes_that_go_at_close():
     assert footprint.is_gone()
     cluster.close()
     assert cluster.pids == ()
+
+
+def test_nodes_on_one_host_share_its_cores(monkeypatch):
+    for name in [name for name in os.environ if name.endswith("_THREADS")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MKL_NUM_THREADS", "7")
+
+    def threads(ctx):
+        import numba
+
+        chosen = [int(os.environ[f"{name}_NUM_THREADS"]) for name in ("OPENBLAS", "MKL")]
+        return [numba.config.NUMBA_NUM_THREADS, *chosen]
+
+    share = allowance.cores(4)
+    with herds.local(4) as cluster:
+        assert cluster.run(threads) == [[share, share, 7]] * 4
+
+
+@pytest.mark.parametrize("where", [in_barrier, in_region, in_conveyor])
+def test_a_killed_rank_is_named_and_the_next_run_is_clean(where):
+    def program(ctx):
+        ctx.barrier()
+        where(ctx, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+    with herds.local(2) as cluster:
+        with pytest.raises(herds.NodeLost, match="PE 1"):
+            cluster.run(program)
+        assert cluster.run(lambda ctx: ctx.exchange(0, ctx.pe)[0].tolist()) == [[0, 1], []]
 
 
 def test_a_killed_node_is_restarted_with_its_keys():

@@ -160,11 +160,16 @@ def in_region(ctx, act):
             act()
 
 
+def in_conveyor(ctx, act):
+    with ctx.conveyor(lambda _: act()) as conveyor:
+        conveyor.push(1, 0)
+
+
 def in_fetch(ctx, act):
     act() if ctx.pe == 1 else ctx.fetch(("never defined", 0, 0), wait=True)
 
 
-@pytest.mark.parametrize("where", [in_barrier, in_region, in_fetch])
+@pytest.mark.parametrize("where", [in_barrier, in_region, in_conveyor, in_fetch])
 def test_a_failed_rank_is_named_and_ends_the_others(cluster, ns, where):
     def program(ctx):
         ctx.put((ns, 0, 0), "kept", pe=ctx.pe) if ctx.pe == 1 else None
