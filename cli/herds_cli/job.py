@@ -105,7 +105,8 @@ def _wait_for_script(script: subprocess.Popen[bytes], launcher: subprocess.Popen
         is_ctrl_c = (received.si_signo, received.si_code) == (signal.SIGINT, _SI_KERNEL)
         if received.si_signo in _ENDINGS and not is_ctrl_c:
             script.send_signal(received.si_signo)
-            return _allow_to_end(script)
+            _allow_to_end(script)
+            return
 
 
 def _require_running(launcher: subprocess.Popen[bytes], when: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -32,6 +33,13 @@ def this_task() -> Task:
                 raise ConfigError(f"{names[0]}={rank!r} is not a rank of {names[1]}={size!r}")
             return Task(int(rank), int(size))
     raise ConfigError("give --rank, or start herds-node with srun or mpirun")
+
+
+def abort_job(status: int) -> None:
+    """MPICH leaves the other ranks running when one exits with an error, unless told in PMI."""
+    if "MPI_LOCALNRANKS" in os.environ and "PMI_FD" in os.environ:
+        with contextlib.suppress(OSError):  # A wrapper has closed it.
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
 
 
 def defaults() -> dict[str, str]:

@@ -217,7 +217,7 @@ def public_host(interface: str | None) -> str:
             parse_address(f"{name}:1")
         except (OSError, ValueError):
             raise ConfigError(
-                f"this host's name, {name!r}, leads to no address; choose a network with --interface"
+                f"this host's name, {name!r}, leads to no address; pick a network with --interface"
             ) from None
         return name
     with socket.socket() as probe:

@@ -122,8 +122,8 @@ def main(
     failure_file: Path | None,
 ) -> None:
     """Run one node of a HERDS cluster, until SIGTERM or SIGINT."""
+    task = None
     try:
-        task = None
         if rank is None:
             task = launchers.this_task()
             rank = task.rank
@@ -169,6 +169,9 @@ def main(
         if failure_file:
             failure_file.write_bytes(os.fsencode(str(error)))
         sys.exit(EXIT_CANNOT_START)
+    finally:  # Only after a failure: `serve` never returns.
+        if task or shared_dir:
+            launchers.abort_job(EXIT_CANNOT_START)
 
 
 def _same_command(rank: int) -> tuple[str, ...]:
