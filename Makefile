@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Where `make proto` writes the stubs.
 STUBS := proto
 
-.PHONY: test-gpu bench-gpu
+.PHONY: test-gpu bench-gpu bench-network
 .PHONY: demo test chaos check-wheel lint proto bench
 
 ## Start a local cluster, then run and verify randperm.
@@ -50,6 +50,10 @@ proto: $(VENV)/.has-dev
 ## Measure HERDS beside Ray, Dask and mpi4py: make bench ARGS="--only chain"
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+## Measure HERDS beside mpi4py between network namespaces: make bench-network ARGS="--delay-ms 5"
+bench-network: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.network $(ARGS)
 
 ## Run the GPU tests on a real one. With a CUDA 13 driver: make test-gpu CUDA=13
 CUDA ?= 12

@@ -1,4 +1,4 @@
-"""Holds each packet of netfilter's queue 0 for some seconds, as netem would; not every kernel has it.
+"""Holds each packet of netfilter's queue 0 for some seconds, where a kernel may lack netem.
 
 The packets stay in the kernel, which sends only their numbers. TCP's own acknowledgements are held
 too, so its windows feel the delay, as they would not through a proxy.

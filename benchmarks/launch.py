@@ -33,8 +33,15 @@ class Outcome:
 
 
 def measure(
-    system: str, rows: set[str], repeats: int, scale: float, pes: int = NPES, durable: bool = False
+    system: str,
+    rows: set[str],
+    repeats: int,
+    scale: float,
+    pes: int = NPES,
+    durable: bool = False,
+    start: list[str] | None = None,
 ) -> Outcome:
+    """`start` is the command that takes the job, for a system that is not started as usual."""
     if not importlib.util.find_spec(package := _PACKAGES.get(system, system)):
         return Outcome(missing=package)
     if system == "mpi" and not shutil.which("mpiexec"):
@@ -49,7 +56,7 @@ def measure(
         environment = os.environ | {PES_VARIABLE: str(pes)} | _environment(system, Path(scratch))
         # pip compiled the peers as it installed them; a checkout is compiled by its first import.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        for command in _commands(system, rows, repeats, pes, job):
+        for command in [[*start, job]] if start else _commands(system, rows, repeats, pes, job):
             child = subprocess.run(command, cwd=_ROOT, env=environment, stdout=sys.stderr)
             outcome.crashed |= child.returncode != 0
         for row, sample in map(json.loads, output.read_text().splitlines()):

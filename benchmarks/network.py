@@ -76,7 +76,7 @@ def herds_nodes(addresses: list[str], scratch: Path):
 def measure_herds(addresses, scratch, rows, options) -> launch.Outcome:
     with herds_nodes(addresses, scratch) as peers_file:
         command = ["env", f"HERDS_PEERS={peers_file}", *_module("with_herds_remote")]
-        return launch.measure("herds", rows, options.repeats, options.scale, command)
+        return launch.measure("herds", rows, options.repeats, options.scale, start=command)
 
 
 def measure_mpi(addresses, scratch, rows, options) -> launch.Outcome:
@@ -94,7 +94,8 @@ def measure_mpi(addresses, scratch, rows, options) -> launch.Outcome:
     whole = launch.Outcome()
     for names, command in (rows - {SCALAR}, bulk), (rows & {SCALAR}, tasks):
         if names:
-            part = launch.measure("mpi", names, options.repeats, options.scale, mpirun + command)
+            start = mpirun + command
+            part = launch.measure("mpi", names, options.repeats, options.scale, start=start)
             samples, crashed = whole.samples | part.samples, whole.crashed or part.crashed
             whole = launch.Outcome(samples, part.missing, crashed)
     return whole
