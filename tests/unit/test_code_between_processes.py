@@ -316,7 +316,7 @@ def test_ids_do_not_depend_on_the_process_or_the_place(run):
 NEWER_SYNTAX = {
     (3, 12): """
         type Items[T] = list[T | Items[T]]
-        class Box[T: int]:
+        class Box[T: int, *Rest]:
             items: Items[T]
             def first[U](self, items: list[U]) -> U: return items[0]
         assert remote(lambda: Box[int]().first([7])) == 7
@@ -339,8 +339,10 @@ NEWER_SYNTAX = {
 }
 
 
-@pytest.mark.parametrize("version", [v for v in NEWER_SYNTAX if v <= sys.version_info], ids=str)
+@pytest.mark.parametrize("version", NEWER_SYNTAX, ids=str)
 def test_newer_syntax(run, version):
+    if sys.version_info < version:
+        pytest.skip("needs Python {}.{}".format(*version))
     script = "from client import remote" + textwrap.dedent(NEWER_SYNTAX[version])
     run(script, {"helper.py": "lazy import colorsys"})
 

@@ -65,6 +65,8 @@ def _reduce_type_variable(variable: Any) -> Reduction:
     options = {
         name: getattr(variable, f"__{name}__") for name in ("bound", "covariant", "contravariant")
     }
+    if getattr(variable, "__infer_variance__", False):  # As in `class Box[T]`.
+        options["infer_variance"] = True
     names = variable.__name__, *getattr(variable, "__constraints__", ())
     return _call, (type(variable), names, options)
 
@@ -74,6 +76,7 @@ DISPATCH_TABLE = collections.ChainMap[type, Callable[[Any], Any]](
         LruWrapper: _reduce_lru_wrapper,
         typing.TypeVar: _reduce_type_variable,
         typing.ParamSpec: _reduce_type_variable,
+        typing.TypeVarTuple: lambda variable: (typing.TypeVarTuple, (variable.__name__,)),
         # From Python 3.14 on, it holds all the globals of its module.
         typing.ForwardRef: lambda ref: (typing.ForwardRef, (ref.__forward_arg__,)),
         typing.NewType: lambda new: (typing.NewType, (new.__name__, new.__supertype__)),
