@@ -57,7 +57,7 @@ def test_a_kernel_that_holds_the_gil_is_not_taken_for_dead(tmp_path, pool):
 
     def hold_gil():
         runs.add()
-        ctypes.PyDLL(None).sleep(7)  # Past the 5 s in which a frozen node is noticed.
+        ctypes.PyDLL(None).sleep(15)  # Three times the 5 s in which a frozen node is noticed.
         return 1
 
     with Nodes(tmp_path, 2, node_timeout=1) as nodes, nodes.start().connect() as cluster:

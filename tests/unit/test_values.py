@@ -337,3 +337,8 @@ def test_a_damaged_packed_is_refused_or_safe_to_compare(value, data):
     except msgspec.ValidationError:
         return
     assert same(decoded, good) == same(good, decoded)
+
+
+def test_a_python_without_memfd_create_stores_large_values(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As conda's are built.
+    assert thaw(freeze(np.arange(1 << 17), FILES))[-1] == (1 << 17) - 1
