@@ -40,6 +40,10 @@ class Route:
         Containers trade addresses as they restart, and gRPC keeps to a connection that works.
         """
         await asyncio.sleep(_LOOK_UP_PAUSE_S)
+        await self.reopen()
+
+    async def reopen(self) -> None:
+        """Take a new channel, which connects at once and remembers nothing."""
         self._former.append(self.channel)
         self.channel = open_channel(self.peers, self.rank)
         if len(self._former) > _FORMER_CHANNELS_MAX:

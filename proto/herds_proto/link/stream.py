@@ -27,6 +27,7 @@ RECOVERING = "it is still recovering its journal"  # A node's reason for turning
 
 _RETRY_S_MIN = 0.01
 _RETRY_S_MAX = 0.25
+_AT_ONCE_S = 0.25
 _RECONNECT_S = 1.0  # Enough for gRPC's backoff and ours to find a node that has just come back.
 
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[link_pb2.OpenRequest, link_pb2.OpenResponse]"
@@ -48,6 +49,7 @@ class Stream:
         self._work = asyncio.Event()
         self._down_since = 0.0
         self._overdue = False
+        self._channel_is_new = True
         self._task = asyncio.create_task(self._run())
 
     def wake(self) -> None:
@@ -80,11 +82,12 @@ class Stream:
     async def _run(self) -> None:
         self._down_since = time.monotonic()
         while True:
+            began = time.monotonic()
             try:
                 await self._serve()
             except _BROKEN as error:
                 if not self._has_moved():
-                    await self._consider_lost(error)
+                    await self._consider_lost(error, at_once=time.monotonic() - began < _AT_ONCE_S)
             except HerdsError as error:
                 if not self._has_moved():  # Another node may have taken the old address.
                     await self._consider_refused(error)
@@ -108,14 +111,20 @@ class Stream:
             await self._route.look_up_again()
         self._bind()
 
-    async def _consider_lost(self, error: Exception) -> None:
+    async def _consider_lost(self, error: Exception, *, at_once: bool) -> None:
         reason = "it does not answer"
         if isinstance(error, grpc.aio.AioRpcError):
             reason = (error.details() or reason).rpartition(": ")[2]  # After gRPC's preambles.
             if refusal := await diagnose_refusal(self._route.peers, self._rank, error):
                 self._caller.lost(Fault.of(refusal))
                 return
-        if time.monotonic() - self._down_since >= self._timeout:
+        is_due = time.monotonic() - self._down_since >= self._timeout
+        is_stale = is_due and at_once and not (self._overdue or self._channel_is_new)
+        if is_stale:  # While it backs off, gRPC repeats its last failure without trying.
+            with contextlib.suppress(ConfigError):
+                await self._route.reopen()
+            self._bind()
+        elif is_due:
             waited = self._timeout >= _RETRY_S_MIN
             absence = f"has been away for over {self._timeout:g} s" if waited else "is away"
             message = f"PE {self._rank} at {self._route.address} {absence} ({reason})"
@@ -123,6 +132,7 @@ class Stream:
                 message += ". Start its node again; it will resume from its journal."
             self._caller.lost(Fault.of(NodeLost(message)))
             self._overdue = True
+        self._channel_is_new = is_stale
 
     async def _serve(self) -> None:
         call = self._stub.Open()
