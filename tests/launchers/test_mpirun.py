@@ -1,0 +1,114 @@
+"""Jobs under the real mpirun of Open MPI and of MPICH."""
+
+import json
+import os
+import pty
+import signal
+
+import pytest
+
+from tests.cluster.leftovers import eventually
+from tests.launchers.site import WAITING, finish, require
+
+OPEN_MPI, MPICH = "mpirun.openmpi", "mpirun.mpich"
+
+SEATS = """
+import json, os, sys, herds
+def seat(ctx):
+    return ctx.allreduce(ctx.pe), len(os.sched_getaffinity(0)), int(os.environ["OMP_NUM_THREADS"])
+print(json.dumps([herds.connect().run(seat), sys.argv[1:], sys.stdin.read()]))
+sys.exit(7)
+"""
+CORES = len(os.sched_getaffinity(0))
+
+
+def launch(launcher, *arguments):
+    require(launcher.split()[0])
+    return "herdsctl", "launch", "-n", 2, "--launcher", launcher, *arguments
+
+
+@pytest.mark.parametrize(
+    ("launcher", "cores", "threads"),
+    [(OPEN_MPI, CORES, max(1, CORES // 2)), (f"{MPICH} -bind-to hwthread", 1, 1)],
+)
+def test_a_script_runs_on_fresh_nodes_and_leaves_only_its_status(site, launcher, cores, threads):
+    site.write("job.py", SEATS)
+    site.write("input", "for the script")
+    with (site.directory / "input").open() as stdin:
+        output, errors = site.run(*launch(launcher, "job.py", "-n", "a b"), stdin=stdin, status=7)
+    assert json.loads(output) == [[[1, cores, threads]] * 2, ["-n", "a b"], "for the script"]
+    assert errors == ""
+    site.assert_clean()
+
+
+def test_data_survives_a_restart_and_a_job_at_other_addresses(site):
+    site.write(
+        "first.py",
+        "import herds, numpy as np\n"
+        "with herds.connect() as cluster:\n"
+        "    cluster.put(('x', 0, 0), np.arange(1 << 18))\n"
+        "    cluster.transform(('sum', 1, 0), np.sum, [('x', 0, 0)])\n"
+        "    cluster.flush()\n"
+        "    assert herds.inspection.restart(cluster, 1).status.epoch == 2\n",
+    )
+    peers_file = site.directory / "kept" / "peers.yaml"
+    site.run(*launch(OPEN_MPI, "--shared-dir=kept", "first.py"))
+    assert "127.0.0.1:" not in peers_file.read_text()
+    second = launch(MPICH, "--shared-dir=kept", "--interface=lo", "herdsctl", "get", "sum,1,0")
+    assert site.run(*second)[0] == f"{sum(range(1 << 18))}\n"
+    assert peers_file.read_text().count("127.0.0.1:") == 2
+
+
+@pytest.mark.parametrize("launcher", [OPEN_MPI, MPICH])
+def test_one_node_that_cannot_start_ends_the_job(site, launcher):
+    job = launch(launcher, "--device=cpu,no_such:Device", "touch", "ran")
+    _, errors = site.run(*job, status=1)
+    assert "cannot use the device no_such:Device" in errors
+    assert "before the nodes were ready" in errors
+    assert not (site.directory / "ran").exists()
+    site.assert_clean()
+
+
+def waiting(site, launcher, *prefix, **options):
+    site.write("job.py", WAITING)
+    job = site.start(*prefix, *launch(launcher, "job.py"), **options)
+    assert job.stdout.readline() == "waiting\n"
+    return job
+
+
+def test_ctrl_c_reaches_the_script_once_and_spares_the_nodes(site):
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal, "rb", 0) as stdin:
+        job = waiting(site, OPEN_MPI, "setsid", "--ctty", stdin=stdin)
+        keys.write(b"\x03")
+        output, errors = finish(job, 128 + signal.SIGINT)
+    assert output == "nodes at the end: 2\n"
+    assert errors.count("KeyboardInterrupt") == 1
+    site.assert_clean()
+
+
+def test_a_node_that_dies_ends_the_script(site):
+    job = waiting(site, MPICH)
+    next(node for node in site.nodes() if node.environ().get("PMI_RANK") == "1").kill()
+    assert "while the script was running" in finish(job, 1)[1]
+    site.assert_clean()
+
+
+def test_nothing_outlives_a_killed_launch(site):
+    job = waiting(site, MPICH)
+    job.kill()
+    finish(job, -signal.SIGKILL)  # The script holds the pipes for as long as it lives.
+    eventually(lambda: not site.nodes())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--launcher=no-such", "true"], "no command 'no-such'; name another with --launcher"),
+        (["--launcher=false", "missing.py"], "missing.py: No such file"),
+        (["--launcher=false", "true"], "the launcher ended with status 1"),
+    ],
+)
+def test_a_job_that_cannot_begin_says_why(site, arguments, cause):
+    assert cause in site.run("herdsctl", "launch", *arguments, status=1)[1]
+    site.assert_clean()
