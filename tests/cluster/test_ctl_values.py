@@ -25,6 +25,8 @@ def ctl(cluster):
     [
         (["7"], 7),
         (["--", "-1.5"], -1.5),
+        (["-1.5"], -1.5),
+        (["-1", "--text"], "-1"),
         (["007"], "007"),
         ([""], ""),
         (["7", "--text"], "7"),
@@ -59,6 +61,42 @@ def test_json_of_what_json_lacks(ctl, cluster, ns):
     cluster.flush()
     expected = {"1": ["NaN", "-Infinity"], "b": ["aGk=", 3, "1j"]}
     assert ctl.json("get", f"{ns},0,0")["value"] == expected
+
+
+def test_negative_fields_are_no_options(ctl, cluster):
+    ctl("put", "--pe", 1, "-7001,-5,f", -2, "--dtype", "int8")
+    assert ctl.json("get", "-7001,-5,f", "--pe", 1)["value"] == -2
+    assert "-7001,-5,f" in ctl("keys", -7001)
+    assert "No such option" in ctl.error("keys", -7001, "--jsno", code=2)
+    ctl("drop", -7001)
+
+
+def test_saving_loses_nothing(ctl, cluster, ns, tmp_path):
+    import pandas as pd
+
+    values = [
+        pd.DataFrame({"a": range(100)}),  # Its text leaves rows out.
+        np.array(["2020-01-02"], "M8[ns]"),
+        np.float64(1.5),
+        {1: "a", "1": "b"},
+        [slice(3)],
+        np.ma.array([1, 2], mask=[0, 1]),
+    ]
+    for index, value in enumerate(values):
+        cluster.put((ns, index, 0), value)
+    cluster.flush()
+    ctl("get", f"{ns},0,0", "-o", out := tmp_path / "out.json")
+    assert json.loads(out.read_text())["data"] == [[row] for row in range(100)]
+    assert ctl.json("get", f"{ns},1,0")["value"][0].startswith("2020-01-02T")
+    assert ctl("get", f"{ns},2,0") == "1.5\n"
+    assert "two keys" in ctl.error("get", f"{ns},3,0", "--json")
+    assert "cannot hold this slice" in ctl.error("get", f"{ns},4,0", "-o", out)
+    assert "mask" in ctl.error("get", f"{ns},5,0", "-o", tmp_path / "out.npy")
+
+
+def test_a_script_that_exits_while_it_loads(ctl, tmp_path):
+    (tmp_path / "job.py").write_text("def job(ctx): pass\nraise SystemExit(0)")
+    assert "line 2, raised SystemExit" in ctl.error("run", f"{tmp_path}/job.py:job")
 
 
 def test_errors(ctl, cluster, ns, tmp_path):

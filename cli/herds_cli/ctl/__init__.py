@@ -7,6 +7,7 @@ these modules import NumPy, gRPC and rich only inside their functions.
 from __future__ import annotations
 
 import importlib
+import itertools
 import re
 import signal
 import sys
@@ -46,6 +47,8 @@ COMMANDS = {
     "why": "dependencies",
 }
 
+_NEGATIVE = re.compile(r"-\.?\d")
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -57,6 +60,14 @@ class _Commands(click.Group):
         module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command and any(map(_NEGATIVE.match, words)):
+            words = _options_first(command, words)
+        return name, command, words
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -88,7 +99,29 @@ def herdsctl() -> None:
 def main() -> None:
     # Unwind as for Ctrl-C, so that a command removes its temporary keys.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.set_int_max_str_digits(0)  # A stored integer may have any length.
     herdsctl(prog_name="herdsctl")
+
+
+def _options_first(command: click.Command, words: list[str]) -> list[str]:
+    """The same line with `--` before its arguments, as click takes `-1,0,0` for an option."""
+    if not command.context_settings.get("allow_interspersed_args", command.allow_interspersed_args):
+        return words
+    with_value = {
+        name
+        for option in command.params
+        if isinstance(option, click.Option) and not option.is_flag
+        for name in option.opts
+    }
+    options, arguments, rest = [], list[str](), iter(words)
+    for word in rest:
+        if word == "--":
+            arguments += rest
+        elif word.startswith("-") and word != "-" and not _NEGATIVE.match(word):
+            options += [word, *itertools.islice(rest, word in with_value)]
+        else:
+            arguments.append(word)
+    return [*options, "--", *arguments]
 
 
 def _message(error: Exception) -> str:

@@ -119,7 +119,7 @@ def put(
       herdsctl put prices,7,0 19.5
       herdsctl put vector,0,0 '[1, 2, 3]' --dtype float32
       herdsctl put rows,0:1000,0 --file rows.npy
-      herdsctl put offset,0,0 -- -1
+      herdsctl put offset,0,0 -1
     """
     stored: Any = value
     if (value is None) == (file is None):

@@ -90,7 +90,7 @@ def _load(script: Path, function: str) -> Callable[..., Any]:
     sys.path.insert(0, str(script.resolve().parent))  # As Python does, for the modules beside it.
     try:
         names = runpy.run_path(str(script))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(script)]
         where = f"{script}, line {frames[-1].lineno}," if frames else script
         raise ValueError(f"{where} raised {type(error).__name__}: {error}") from None
