@@ -22,6 +22,7 @@ from pathlib import Path
 from herds_cli.supervisor import Node, signal_pipe, stop, supervise
 
 LOG_NAME = "node.log"
+LOG_BYTES_MAX = 16 << 20
 
 # -P: a stray `random.py` in the working directory must not shadow the real one.
 _PYTHON = (sys.executable, "-P", "-u", "-m")
@@ -92,6 +93,18 @@ def _open_log(log: Path) -> int:
     return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
+def _rotate(log: Path) -> None:
+    """Move a full log's end to `node.log.1`. The node keeps the file open, so it is copied."""
+    with contextlib.suppress(OSError), log.open("r+b") as full:
+        if (size := full.seek(0, os.SEEK_END)) > LOG_BYTES_MAX:
+            full.seek(size - LOG_BYTES_MAX)
+            end = full.read()
+            full.truncate(0)  # At once: a line written between these two calls is lost.
+            with open(_open_log(log.with_suffix(".log.1")), "wb") as older:
+                older.truncate(0)
+                older.write(end)
+
+
 def main() -> None:
     rank, run_dir, log, *options = sys.argv[1:]
     signals = signal_pipe()
@@ -109,8 +122,13 @@ def main() -> None:
         os.execv(sys.executable, [*_PYTHON, "herds_cli.node", *options, *own_options])
 
     node = Node(int(rank), become_node, run_dir)
+
+    def keep_on() -> bool:
+        _rotate(Path(log))
+        return not node.is_given_up
+
     try:
-        supervise([node], signals, while_true=lambda: not node.is_given_up)
+        supervise([node], signals, while_true=keep_on)
     finally:
         stop([node], _STOP_GRACE_SECONDS, signals)
 

@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 
 import psutil
 import pytest
 
 import herds
+from herds_cli.background import LOG_BYTES_MAX
 from herds_cli.ctl import COMMANDS
 from herds_proto.peers import Peers
 from tests.cluster.ctl import Ctl
@@ -66,7 +68,12 @@ def test_init_writes_nothing_invalid(ctl, tmp_path, options, complaint):
 
 def test_a_clusters_life(ctl, nodes):
     assert "Connection refused" in ctl.json("status", code=3)["ranks"][0]["reason"]
-    assert ctl("up").count("is up") == 2
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    ctl("up", 1, "--device", "cpu", "--metrics-port", port - 1)
+    assert ctl("up").count("is up") == 1
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as metrics:
+        assert b"herds_" in metrics.read()
     assert ctl("up").count("already") == 2
     ctl("put", "a,1,0", 5)
     before = ctl.json("status")["ranks"]
@@ -93,6 +100,12 @@ def test_a_clusters_life(ctl, nodes):
 
 def test_up_waits_for_no_other_host(ctl, nodes):
     assert "waits for rank 1" in ctl("up", 0)
+    log = nodes.data_dir(0) / "node.log"
+    with log.open("ab") as output:
+        output.write(b"." * LOG_BYTES_MAX + b"the end")
+    older = log.with_name("node.log.1")
+    eventually(lambda: older.exists() and b"the end" in older.read_bytes())
+    assert log.stat().st_size < 1000
     assert [r["state"] for r in ctl.json("status", code=3)["ranks"]] == ["starting", "down"]
     assert "no rank 2" in ctl.error("up", 2)
 
@@ -105,6 +118,7 @@ def test_up_starts_no_other_hosts_nodes(ctl):
 def test_up_says_why_a_node_cannot_start(ctl, nodes):
     with socket.create_server(("127.0.0.1", int(nodes.addresses[0].split(":")[1]))):
         assert "already in use" in ctl.error("up", 0)
+    assert "tpu" in ctl.error("up", 0, "--device", "tpu")
     assert "Nothing was running" in ctl("down")
 
 

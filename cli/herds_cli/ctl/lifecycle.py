@@ -38,9 +38,29 @@ _timeout_option = click.option(
 )
 @click.option("--memory-limit", type=parse_bytes, metavar="SIZE", help="For each node, as 8GiB.")
 @click.option("--bind", metavar="HOST", help="Listen there, not on the peers file's host.")
+@click.option(
+    "--device",
+    metavar="DEVICE",
+    help="auto, cpu or cuda:N; or one for each of this host's ranks, with commas.  [default: auto]",
+)
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="Serve rank N's Prometheus metrics on PORT + N, without credentials.",
+)
+@click.option(
+    "--metrics-host", metavar="HOST", help="Listen for Prometheus there.  [default: 127.0.0.1]"
+)
 @_timeout_option
 @peers_option
-def up(ranks: tuple[int, ...], timeout: float, data_dir: Path | None, **node: object) -> None:
+def up(
+    ranks: tuple[int, ...],
+    timeout: float,
+    data_dir: Path | None,
+    metrics_port: int | None,
+    **node: object,
+) -> None:
     """Start this host's nodes in the background.
 
     A node that dies is started again. Its output goes to node.log in its data directory.
@@ -49,6 +69,7 @@ def up(ranks: tuple[int, ...], timeout: float, data_dir: Path | None, **node: ob
     Examples:
       herdsctl up
       herdsctl up 2 3 --data-dir /scratch/herds --memory-limit 8GiB
+      herdsctl up --device cuda:0,cuda:1 --metrics-port 9400
     """
     from herds_cli.background import LOG_NAME, Keeper
 
@@ -56,6 +77,10 @@ def up(ranks: tuple[int, ...], timeout: float, data_dir: Path | None, **node: ob
     ranks = ranks or tuple(r for r in range(len(peers.addresses)) if _is_here(peers.address(r)))
     if not ranks:
         raise ConfigError(f"{peers.path} lists no address of this host; name the ranks to start")
+    if metrics_port and metrics_port + max(ranks) > 65535:
+        raise ConfigError(
+            f"there is no port {metrics_port + max(ranks)} for the last rank's metrics"
+        )
     data_dir = (data_dir or peers.state_dir).absolute()
     options = [f"--peers={peers.path}", f"--data-dir={data_dir}"]
     options += [f"--{name.replace('_', '-')}={value}" for name, value in node.items() if value]
@@ -64,7 +89,8 @@ def up(ranks: tuple[int, ...], timeout: float, data_dir: Path | None, **node: ob
         for found in herds.inspection.status(cluster, set(ranks)):
             keeper = Keeper(peers.state_dir, found.rank)
             if found.state == "down" and not keeper.pid:
-                keeper.start(data_dir / f"rank-{found.rank}" / LOG_NAME, options)
+                own = [f"--metrics-port={metrics_port + found.rank}"] if metrics_port else []
+                keeper.start(data_dir / f"rank-{found.rank}" / LOG_NAME, options + own)
                 started[found.rank] = keeper
         deadline = time.monotonic() + timeout
         while late := _late(everyone := herds.inspection.status(cluster), ranks, peers):
