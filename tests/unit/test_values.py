@@ -190,6 +190,25 @@ def test_same_is_about_values_not_bits(n):
     assert not same([1], [1, 1])
 
 
+def test_an_instance_carries_its_class_as_that_is_now():
+    class Shape:
+        sides = 3
+
+        def __call__(self):
+            return self.sides
+
+        count = lambda self: self.sides  # noqa: E731
+
+    def called_elsewhere(value):
+        script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"
+        pickled = freeze(value, FILES).read()[1:]
+        return int(subprocess.check_output([sys.executable, "-c", script], input=pickled))
+
+    assert type(thaw(freeze(Shape(), FILES))) is Shape
+    Shape.sides = 4
+    assert [called_elsewhere(Shape()), called_elsewhere(Shape().count)] == [4, 4]
+
+
 def test_same_never_unpickles():
     assert not same(Packed(b"Pnot a pickle"), Packed(b"Pnor is this!"))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ _versions = Guards()
 _by_version: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 # For each copy built here, the version that its original had when it left home.
 _origins: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_pickles: weakref.WeakKeyDictionary[type, tuple[bytes, bytes]] = weakref.WeakKeyDictionary()
 _unfilled: weakref.WeakSet[Any] = weakref.WeakSet()
 # While code loads, the versions that are settled.
 _settled: contextvars.ContextVar[set[bytes] | None] = contextvars.ContextVar(
@@ -45,12 +47,30 @@ def exact_versions() -> Iterator[None]:
 
 def reduce_versioned(obj: Any) -> Reduction:
     make, args, fill, state = blueprint_of(obj)
+    return _find_or_make, (*_introduce(obj), make, args), (fill, state), None, None, _fill_new
+
+
+def reduce_sealed(cls: type, dumps: Callable[[type], bytes]) -> Reduction:
+    """For data: each version is pickled once, and unpickled only by a process that lacks it."""
+    version, origin, name = _introduce(cls)
+    pickled_version, pickled = _pickles.get(cls, (None, b""))
+    if pickled_version != version:
+        pickled = dumps(cls)
+        _pickles[cls] = version, pickled
+    return find_or_load, (version, origin, name, pickled)
+
+
+def find_or_load(version: bytes, origin: bytes, name: tuple[str, str], pickled: bytes) -> Any:
+    with _lock:
+        found = _find(version, origin, name)
+    return pickle.loads(pickled) if found is None or found in _unfilled else found
+
+
+def _introduce(obj: Any) -> tuple[bytes, bytes, tuple[str, str]]:
     version = _version_of(obj)
     with _lock:
         _by_version[version] = obj
-        origin = _origins.get(obj, version)
-    name = obj.__module__, obj.__qualname__
-    return _find_or_make, (version, origin, name, make, args), (fill, state), None, None, _fill_new
+        return version, _origins.get(obj, version), (obj.__module__, obj.__qualname__)
 
 
 def _version_of(obj: Any) -> bytes:

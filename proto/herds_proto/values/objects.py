@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from herds_proto.pickling.pickler import Pickler
+from herds_proto.pickling.classes import has_blueprint
+from herds_proto.pickling.lineage import find_or_load, reduce_sealed
+from herds_proto.pickling.pickler import Pickler, dumps
 from herds_proto.values.arrays import Array
 
 # Everything in these is imported by name, so the standard pickler handles it as well as any.
 _LIBRARIES = frozenset(
-    {"builtins", "collections", "copyreg", "datetime", "decimal", "numpy", "pandas", "scipy"}
+    {"builtins", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "uuid"}
+    | {"numpy", "pandas", "pyarrow", "scipy"}
 )
+_NAMED = type, FunctionType
+_CYTHON = "cython_function_or_method"  # Each release of Cython has its own type of this name.
 
 Pickled = tuple[list[bytes | Array], list[Array]]
 """A pickle in pieces, and its out-of-band buffers."""
@@ -65,7 +70,7 @@ def _reduce_array(obj: Any, arrays: _Arrays) -> tuple[Any, ...] | None:
 
 
 class _DataPickler(pickle.Pickler):
-    """Pickles data at the standard pickler's speed, and refuses what needs the user's code."""
+    """Pickles data at the standard pickler's speed, and refuses the user's functions."""
 
     arrays: _Arrays
 
@@ -73,10 +78,14 @@ class _DataPickler(pickle.Pickler):
         super().__init__(file, 5, buffer_callback=buffer_callback)
 
     def reducer_override(self, obj: Any) -> Any:
-        named = obj if isinstance(obj, type | FunctionType) else type(obj)
-        if str(named.__module__).partition(".")[0] not in _LIBRARIES:
+        named = obj if isinstance(obj, _NAMED) or type(obj).__name__ == _CYTHON else type(obj)
+        if str(named.__module__).partition(".")[0] in _LIBRARIES and named is not MethodType:
+            return _reduce_array(obj, self.arrays) or NotImplemented
+        if obj is find_or_load:
+            return NotImplemented
+        if not has_blueprint(named):
             raise pickle.PicklingError
-        return _reduce_array(obj, self.arrays) or NotImplemented
+        return reduce_sealed(obj, dumps) if named is obj else NotImplemented
 
 
 class _CodePickler(Pickler):
