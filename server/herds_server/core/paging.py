@@ -18,11 +18,13 @@ _NUMBERS = {int, float, bool, type(None)}
 def weight(item: Any) -> int:
     """About how many bytes `item` takes in a message."""
     kind = type(item)
+    if kind in _NUMBERS:
+        return _NUMBER_BYTES
     if kind is bytes or kind is str:
         return len(item) if kind is bytes or item.isascii() else 4 * len(item)
     if kind is Packed:
         return int(item.nbytes)
-    if isinstance(item, list | tuple):
+    if isinstance(item, (list, tuple)):
         return sum(map(weight, item))
     if isinstance(item, msgspec.Struct):
         return weight(msgspec.structs.astuple(item))

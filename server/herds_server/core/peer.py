@@ -60,6 +60,7 @@ class Peer:
         # Replies to a withdrawn pull may be on their way, and are too old to answer a later one.
         self._withdrawn: Counter[Address] = Counter()
         self._syncing = False
+        self._delivered = self._applied = 0  # Sequences: the last one sent, and the peer's.
 
     # Requests
 
@@ -140,13 +141,22 @@ class Peer:
         return self._window.busy or bool(self._asked or self._pings)
 
     def take(self) -> tuple[list[Batch], int]:
+        """A busy peer gets one large packet later. Each small one would set off more small ones."""
+        if self._applied < self._delivered:
+            return [], self._window.durable
         if self._deliveries and not self._syncing:
             self._syncing = True
             self._window.ask(ops.Sync(_SYNC_CALL))
-        return self._window.take(), self._window.durable
+        batches = self._window.take()
+        if self._deliveries:
+            self._delivered = max([batch.sequence for batch in batches], default=0)
+        return batches, self._window.durable
 
     def receive(self, receipt: Receipt) -> None:
         replies, files = self._window.receive(receipt)
+        was_held, self._applied = self._applied < self._delivered, receipt.applied
+        if was_held:
+            self.transport.wake()
         for reply in replies:
             match reply:
                 case ops.Pulled() if files or self._withdrawn:
@@ -198,7 +208,7 @@ class Peer:
 
     def _rewind(self) -> None:
         self._window.rewind()
-        self._syncing = False
+        self._syncing, self._delivered = False, 0
         pings, self._pings = self._pings, {}
         for done in pings.values():
             done()

@@ -116,6 +116,8 @@ class Judge:
             raise Rejected(f"on {attempts}, {rejection}") from rejection.__cause__
 
     def _majority(self, ballots: Sequence[Ballot]) -> Result:
+        if len(ballots) == 1 and isinstance(ballots[0].result, Result):
+            return ballots[0].result
         cast = [ballot for ballot in ballots if isinstance(ballot.result, Result)]
         digest, votes = max(Counter(b.digest for b in cast).items(), key=_votes, default=(b"", 0))
         if 2 * votes > len(ballots):
