@@ -34,11 +34,11 @@ def table(rows: list[Row], outcomes: Outcomes) -> str:
                 row.name,
                 row.title,
                 *(_cell(row, system, outcomes) for system in shown),
-                "" if achieved is None else f"{_figure(achieved)}x",
+                "" if achieved is None else f"{figure(achieved)}x",
                 ", ".join(SYSTEMS[rival] for rival in row.rivals),
                 f"{row.must_reach:,}x",
                 f"{row.goal:,}x",
-                _verdict(row, achieved),
+                verdict(row, achieved),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -65,15 +65,15 @@ def _samples(row: Row, system: str, outcomes: Outcomes) -> list[float | None]:
 def _cell(row: Row, system: str, outcomes: Outcomes) -> str:
     if (value := median(row, system, outcomes)) is None:
         return "FAILED" if _samples(row, system, outcomes) else ""
-    return _figure(value * row.unit.per_base) + row.unit.label
+    return figure(value * row.unit.per_base) + row.unit.label
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:#.3g}"
 
 
-def _verdict(row: Row, achieved: float | None) -> str:
+def verdict(row: Row, achieved: float | None) -> str:
     if achieved is None:
         return ""
     return "goal" if achieved >= row.goal else "reached" if achieved >= row.must_reach else "MISSED"

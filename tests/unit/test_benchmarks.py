@@ -1,9 +1,13 @@
 """The benchmarks' arithmetic, and that their checks can fail."""
 
+import json
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
-from benchmarks import launch, report, work
+from benchmarks import chart, launch, report, work
+from benchmarks.corners import stencil
 from benchmarks.harness import WrongResult
 from benchmarks.launch import Outcome
 from benchmarks.rows import ROWS
@@ -47,3 +51,20 @@ def test_checks_refuse_wrong_results():
     ]:
         with pytest.raises(WrongResult):
             check(*wrong)
+
+
+def test_metg_is_twice_a_fixed_overhead(monkeypatch):
+    monkeypatch.setattr(stencil, "seconds_per_step", lambda *args: 0.001 + args[-1])
+    assert stencil.metg(None, 10) == pytest.approx(0.002, rel=0.02)
+
+
+def test_the_chart_draws_measured_rows_on_a_log_scale(tmp_path):
+    ratios = {"chain": 100, "tree": 10, "hops": 0.1, "puts": None}
+    run, svg = tmp_path / "run.json", tmp_path / "run.svg"
+    run.write_text(json.dumps({"setting": "<two> & more", "ratios": ratios}))
+    chart.main([str(run), str(svg)])
+    shapes = ElementTree.parse(svg).getroot()
+    assert {"<two> & more", *ratios} - {shape.text for shape in shapes} == {"puts"}
+    bars = [shape for shape in shapes if shape.get("height") == "12"][-3:]
+    chain, hops, tree = (float(bar.get("width")) for bar in bars)
+    assert (chain, hops) == pytest.approx((2 * tree, tree))
