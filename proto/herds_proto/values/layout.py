@@ -41,7 +41,7 @@ Blob = bytes | memoryview
 Part = bytes | Array
 """A stretch of a frozen value, not yet copied. An array stands for its elements in C order."""
 
-ARRAY, SCALAR, COMPLEX, _PICKLE, _SECTIONS = b"AGCPQ"
+ARRAY, SCALAR, COMPLEX, _BYTES, _PICKLE, _SECTIONS = b"AGCBPQ"
 _ALIGNMENT = 16
 _PAGE_BYTES = 4096
 _PAGE_ALIGNED_BYTES_MIN = 16 << 20  # A long copy is fastest to the start of a page.
@@ -116,7 +116,7 @@ def check(blob: Blob) -> None:
         elif kind == _SECTIONS:
             if _extents(blob)[-1].stop != len(blob):
                 raise ValueError("its sections do not add up to its size")
-        elif kind != _PICKLE:
+        elif kind not in (_PICKLE, _BYTES):
             load(blob)
     except (LookupError, TypeError, OverflowError, RecursionError, SyntaxError, struct.error) as e:
         raise ValueError(str(e)) from e
