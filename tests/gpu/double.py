@@ -9,6 +9,7 @@ surfaces in some later call. `xp.fault()` injects one, and `DOUBLE_CAPACITY` set
 """
 
 import os
+import sys
 import threading
 import weakref
 
@@ -50,6 +51,7 @@ class Chip:
         self.thread = threading.local()
         self.streams = []
         self.host = {}
+        self.floor = {}  # What all later work waits for, whatever its stream.
         self.in_flight = []  # Copies, as (stream, tick, pinned memory, what to do at their end).
         self.pinned = []
         self.launches_until_fault = None
@@ -67,6 +69,7 @@ class Chip:
                 if self.launches_until_fault < 0:
                     self.raise_fault()
             _merge(stream.clock, self.host)
+            _merge(stream.clock, self.floor)
             for block in (*reads, *writes):
                 earlier = block.written | block.read if block in writes else block.written
                 if not all(stream.clock.get(other, 0) >= tick for other, tick in earlier.items()):
@@ -195,6 +198,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return _run(function, *args, **named)
 
     def __getitem__(self, where):
+        if type(where) is slice:  # A view, for which no kernel is launched.
+            return ndarray(self._data[where], self if self.base is None else self.base)
         return _run(np.ndarray.__getitem__, self, where)
 
     def __setitem__(self, where, value):
@@ -268,6 +273,11 @@ class Xp:
             return _run(np.asarray, value, **named)
         return ndarray(np.array(value, **named))
 
+    def alias(self, array):
+        alias = ndarray(array._data, array)
+        alias.base = None
+        return alias
+
     def fault(self):
         CHIP.launches_until_fault = _LAUNCHES_BEFORE_A_FAULT_SHOWS
 
@@ -284,7 +294,6 @@ def _bytes_of(data):
 class Double:
     xp = Xp()
     main = MAIN
-    elementwise = ()
     capacity_bytes = CHIP.capacity_bytes
     new_stream = Stream
     record = Event
@@ -299,6 +308,19 @@ class Double:
 
     def when_full(self, make_room):
         CHIP.make_room = make_room
+
+    def fork(self):
+        with CHIP.lock:
+            _merge(CHIP.floor, MAIN.clock)
+        return True
+
+    def join(self):
+        for stream in list(CHIP.streams):
+            MAIN.wait_event(Event(stream))
+        return True
+
+    def owns(self, array):
+        return array.base is None and sys.getrefcount(array._block) == 2
 
     def pin(self, nbytes):
         CHIP.pinned.append(np.full(nbytes, _GARBAGE, np.uint8))
@@ -337,3 +359,12 @@ class Double:
             launch(count, tuple(views))
 
         return lambda count, values: _run(simulate, count, *values, _writes=values[-1:])
+
+
+class Unfenced(Double):
+    """As under a driver older than CUDA 12.5."""
+
+    def fork(self):
+        return False
+
+    join = fork

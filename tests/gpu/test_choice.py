@@ -83,10 +83,11 @@ def wipe(i, x, out):
         (lambda x: x.sort(), False),
         (lambda x: x * sys, False),
         (np.sort, False),
+        (np.frompyfunc(abs, 1, 1), False),
     ],
 )
 def test_which_kernels_are_trusted_with_the_values_themselves(function, expected):
     class Host:
-        xp, elementwise = np, ()
+        xp = np
 
     assert only_reads(function, [np.ones(2)], Host) is expected

@@ -18,7 +18,7 @@ CLEAR = cupy.RawKernel('extern "C" __global__ void clear(double* x) { x[0] = 0; 
 
 def test_kernels_travel_as_their_source():
     original = cupy.ElementwiseKernel(
-        "T x, raw int8 y", "T z", "z = f(x)", "k", preamble="#define f", options=("-DA",)
+        "T x, raw _non_const int8 y", "T z", "z = f(x)", "k", preamble="#define f", options=("-DA",)
     )
     identity, _ = capture(original)
     original._elementwise_kernel_memo[0] = (compiled for compiled in ())  # This will not pickle.

@@ -5,7 +5,7 @@ import pytest
 
 import herds
 from tests.cluster.signals import Gate, Tally, eventually
-from tests.gpu.tools import Counts, is_on_device, used_bytes
+from tests.gpu.tools import Counts, alias, dawdle, has_fences, is_on_device, used_bytes
 
 MIB = 1 << 20
 
@@ -23,6 +23,8 @@ def chain(cluster, ns, source, length, fn=lambda x: x + 1):
 
 @pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: np.add(x, 1)], ids=["reader", "any"])
 def test_a_chain_copies_once_each_way_and_never_waits(gpus, ns, fn):
+    if fn.__code__.co_names and not gpus.fetch(on_gpu(gpus, (ns, 0, "fences"), has_fences)):
+        pytest.skip("under this driver the host waits for kernels that might use streams")
     counts, data = Counts(gpus), np.arange(100_000) + id(fn)  # Equal values would share a copy.
     links = chain(gpus, ns, gpus.put((ns, 0, 0), data), 100, fn)
     assert np.array_equal(gpus.fetch(links[-1]), data + 100)
@@ -165,6 +167,10 @@ class Meddler:
     __array_ufunc__ = None
 
 
+class MeddlingNumber(Meddler, float):
+    pass
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -174,6 +180,7 @@ class Meddler:
         lambda x: np.add.at(x, 0, 9),
         lambda x: np.add(x, 1, x),
         lambda x, meddler=Meddler(): x * meddler,  # noqa: B008
+        lambda x, number=MeddlingNumber(): x * number,  # noqa: B008
     ],
 )
 def test_a_kernel_writes_only_to_its_own_copy(gpus, ns, write):
@@ -191,12 +198,12 @@ def test_a_ufunc_cannot_take_an_input_for_its_output(gpus, ns):
 SCRATCH = {}
 
 
-@pytest.mark.parametrize("view", [False, True])
-def test_a_result_is_safe_from_a_kernel_that_reuses_its_buffer(gpus, ns, view):
+@pytest.mark.parametrize("show", [lambda x: x, lambda x: x[:], alias])
+def test_a_result_is_safe_from_a_kernel_that_reuses_its_buffer(gpus, ns, show):
     def fill(value):
         buffer = SCRATCH.setdefault("buffer", herds.context().xp.zeros(2))
         buffer[:] = value
-        return buffer[:] if view else buffer
+        return show(buffer)
 
     results = [on_gpu(gpus, (ns, 0, i), fill, args=[i]) for i in range(3)]
     gpus.fetch(on_gpu(gpus, (ns, 0, "all"), lambda *_: None, *results))
@@ -210,18 +217,36 @@ def test_only_a_kernel_that_might_write_pays_for_a_copy(gpus, ns):
     assert gpus.fetch(on_gpu(gpus, (ns, 0, 3), lambda x: used_bytes(), source)) == alone + MIB
 
 
-def test_readers_see_all_that_a_kernel_did_on_a_stream_of_its_own(gpus, ns):
-    def slowly(x):
-        xp = herds.context().xp
-        streams = xp.cuda if xp.__name__ == "cupy" else xp
-        with streams.Stream(non_blocking=True):
-            for _ in range(50):
-                x += 1
-        return x
+def slowly(x):
+    with herds.context().device.new_stream():
+        dawdle()
+        x += 1
+    return x
 
-    links = chain(gpus, ns, gpus.put((ns, 0, 0), np.zeros(MIB // 2, np.int32)), 2, slowly)
-    assert (gpus.fetch(on_gpu(gpus, (ns, 0, "next"), np.negative, links[-1])) == -100).all()
-    assert (gpus.fetch(links[1]) == 50).all()
+
+def check_that_streams_are_ordered(cluster, ns):
+    links = chain(cluster, ns, cluster.put((ns, 0, 0), np.zeros(1000, np.int32)), 3, slowly)
+    assert (cluster.fetch(on_gpu(cluster, (ns, 0, "next"), np.negative, links[-1])) == -3).all()
+    assert (cluster.fetch(links[1]) == 1).all()
+
+
+def test_readers_see_all_that_a_kernel_did_on_a_stream_of_its_own(gpus, ns):
+    check_that_streams_are_ordered(gpus, ns)
+
+
+def test_the_host_waits_where_the_device_cannot_order_streams(start):
+    with start(devices="tests.gpu.double:Unfenced") as cluster:
+        check_that_streams_are_ordered(cluster, "x")
+        assert cluster.status()[0].gpu.waits == 6
+
+
+def test_a_kernel_may_put_part_of_what_its_own_stream_is_writing(gpus, ns):
+    def parent(x):
+        herds.context().put((ns, 0, "child"), slowly(x)[::2])
+
+    with gpus.comm_region():
+        on_gpu(gpus, (ns, 0, 1), parent, gpus.put((ns, 0, 0), np.arange(4)))
+    assert gpus.fetch((ns, 0, "child")).tolist() == [1, 3]
 
 
 def test_a_finished_value_is_read_while_a_kernel_runs(gpus, ns, tmp_path):

@@ -46,6 +46,26 @@ def ruin_the_context():
     return xp.RawKernel(source, "wild")((1,), (1,), ())
 
 
+def alias(array):
+    """Another array on the same memory, which does not name this one as its base."""
+    xp = herds.context().xp
+    if xp.__name__ == "double":
+        return xp.alias(array)
+    return xp.ndarray(array.shape, array.dtype, array.data)
+
+
+def dawdle():
+    """Keep the current stream busy for tens of milliseconds, so that a race is lost."""
+    xp = herds.context().xp
+    if xp.__name__ != "double":
+        spin = "for (long long start = clock64(); clock64() - start < 100000000;);"
+        xp.RawKernel(f'extern "C" __global__ void spin() {{ {spin} }}', "spin")((1,), (1,), ())
+
+
+def has_fences():
+    return herds.context().device.join()
+
+
 def used_bytes():
     xp = herds.context().xp
     return xp.used_bytes() if xp.__name__ == "double" else xp.get_default_memory_pool().used_bytes()

@@ -33,5 +33,6 @@ def _declared(parameters: tuple[Any, ...]) -> str:
         kind = parameter.ctype if parameter.dtype is None else parameter.dtype.name
         core = ",".join(parameter.core_shape)
         raw = "raw " if parameter.raw else ""
-        declarations.append(f"{raw}{kind}{core and f'({core})'} {parameter.name}")
+        mutable = "" if parameter.is_const else "_non_const "
+        declarations.append(f"{raw}{mutable}{kind}{core and f'({core})'} {parameter.name}")
     return ", ".join(declarations)

@@ -3,26 +3,49 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
+from cupy.cuda import runtime
 
 from herds.device import Loop
 from herds_proto.errors import DeviceUnavailable
-from herds_server.devices.interface import DeviceArray, Event, Pinned, Seat, Stream
+from herds_server.devices.interface import DeviceArray, Pinned, Seat, Stream
+
+_CONTEXT_EVENTS_VERSION_MIN = 12050  # CUDA 12.5, which is driver 555.
+_ONE_REFERENCE = 2  # `getrefcount` counts its argument too.
+
+
+class _Event:
+    """Handles are used again, and never destroyed as CuPy's are.
+
+    An event dies on any thread. A CUDA call on one that has chosen no device opens GPU 0.
+    """
+
+    __slots__ = ("_spares", "ptr")
+
+    def __init__(self, ptr: int, spares: list[int]) -> None:
+        self.ptr, self._spares = ptr, spares
+
+    def synchronize(self) -> None:
+        runtime.eventSynchronize(self.ptr)
+
+    def __del__(self) -> None:
+        self._spares.append(self.ptr)
 
 
 class Cuda:
     xp: Any = cupy
-    elementwise: tuple[type, ...] = (cupy.ufunc, cupy.ElementwiseKernel)
     # The default stream, which numba and CUDA's libraries use too unless they are told otherwise.
     main: Stream = cupy.cuda.Stream.null
 
     def __init__(self, seat: Seat, ordinal: int | None = None) -> None:
-        count = cupy.cuda.runtime.getDeviceCount()
+        count = runtime.getDeviceCount()
         ordinal = seat.local_rank % count if ordinal is None else ordinal
         if ordinal >= count:
             raise DeviceUnavailable(f"the last GPU that it can see is cuda:{count - 1}")
@@ -33,6 +56,9 @@ class Cuda:
         _, total_bytes = self._device.mem_info
         sharers = math.ceil(seat.nodes_on_host / count)
         self.capacity_bytes: int = self._pool.get_limit() or total_bytes // sharers
+        self._context = cupy.cuda.driver.ctxGetCurrent()
+        self._has_context_events: bool = runtime.driverGetVersion() >= _CONTEXT_EVENTS_VERSION_MIN
+        self._spare_events: list[int] = []
         warnings.filterwarnings("ignore", ".*Grid size")  # numba's, of each small indexed kernel.
 
     def activate(self) -> None:
@@ -53,9 +79,29 @@ class Cuda:
         stream: Stream = cupy.cuda.Stream(non_blocking=True)
         return stream
 
-    def record(self, stream: Any) -> Event:
-        event: Event = stream.record(cupy.cuda.Event(disable_timing=True))
+    def record(self, stream: Any) -> _Event:
+        event = self._new_event()
+        runtime.eventRecord(event.ptr, stream.ptr)
         return event
+
+    def fork(self) -> bool:
+        event = self.record(self.main)
+        return self._has_context_events and _ok(driver.cuCtxWaitEvent(self._context, event.ptr))
+
+    def join(self) -> bool:
+        event = self._new_event()
+        if self._has_context_events and _ok(driver.cuCtxRecordEvent(self._context, event.ptr)):
+            self.main.wait_event(event)
+            return True
+        return False
+
+    def owns(self, array: DeviceArray) -> bool:
+        # An array from `as_strided`, DLPack or a pointer shares memory, and yet has no base.
+        return (
+            array.base is None
+            and type(array.data.mem) is cupy.cuda.memory.PooledMemory
+            and sys.getrefcount(array.data) == sys.getrefcount(array.data.mem) == _ONE_REFERENCE
+        )
 
     def pin(self, nbytes: int) -> Pinned:
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
@@ -80,3 +126,14 @@ class Cuda:
             return cuda.as_cuda_array(value, sync=False) if is_array else value
 
         return lambda count, values: launch(count, tuple(map(view, values)))
+
+    def _new_event(self) -> _Event:
+        try:
+            ptr = self._spare_events.pop()
+        except IndexError:
+            ptr = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        return _Event(ptr, self._spare_events)
+
+
+def _ok(returned: tuple[int]) -> bool:
+    return bool(returned[0] == driver.CUresult.CUDA_SUCCESS)

@@ -71,6 +71,14 @@ class Faults:
             self.synchronize()
             self._suspect = None
 
+    def fork(self) -> None:
+        if not self._device.fork():
+            self.synchronize()
+
+    def join(self) -> None:
+        if not self._device.join():
+            self.synchronize()
+
     def synchronize(self) -> None:
         self._status.waits += 1
         try:

@@ -42,7 +42,6 @@ class Stream(Protocol):
 class Accelerator(Device, Protocol):
     capacity_bytes: int  # This node's share of the memory.
     main: Stream  # Where kernels run. Freed memory is handed out again in this stream's order.
-    elementwise: tuple[type, ...]  # Callables that never write to their first `nin` arguments.
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
@@ -53,6 +52,18 @@ class Accelerator(Device, Protocol):
     def new_stream(self) -> Stream: ...
 
     def record(self, stream: Any) -> Event: ...
+
+    def fork(self) -> bool:
+        """Hold back later work on every stream, whoever makes it, until `main` has caught up.
+
+        The host does not wait. False if that cannot be done, and the host will.
+        """
+
+    def join(self) -> bool:
+        """Hold back later work on `main` until every stream has caught up. False as for `fork`."""
+
+    def owns(self, array: DeviceArray) -> bool:
+        """Whether no other object leads to this array's memory."""
 
     def pin(self, nbytes: int) -> Pinned:
         """Host memory that the device can copy to and from by itself."""

@@ -128,8 +128,10 @@ class Memory:
         """An array inside another value pickles as NumPy's, since its reader may have no GPU."""
         with self.faults:
             self.device.activate()
-            array = array if array.flags.c_contiguous else array.copy("C")
-            self.faults.synchronize()  # Any stream may have written it.
+            if not array.flags.c_contiguous:
+                self.faults.synchronize()  # Any stream may have written it.
+                array = array.copy("C")
+            self.faults.join()
             return np.asarray, (self._copier.download(array, self.device.record(self.device.main)),)
 
     # Eviction

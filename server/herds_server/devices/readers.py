@@ -2,7 +2,7 @@
 
 A device array has no read-only flag, so a kernel gets private copies of its inputs. For a kernel as
 simple as `x + 1` that would double the time. Those known here get the values themselves; whatever
-is not known counts as a writer.
+is not known counts as a writer. So does all CUDA C, in which a cast undoes any `const`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import dis
 import functools
 import math
 from collections.abc import Sequence
-from itertools import repeat
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -21,7 +20,8 @@ from herds.indexing import body_of
 from herds_proto.pickling.functions import contents
 from herds_server.devices.interface import Accelerator
 
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+# Exact types: the operators of a subclass, as of any other object, could do anything.
+_NUMBERS = frozenset({bool, int, float, complex, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")})
 # No call and no assignment, except to a local name.
 _ARITHMETIC = (
     *("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_DEREF", "LOAD_GLOBAL", "STORE_FAST"),
@@ -36,17 +36,28 @@ _HARMLESS_NAMES = frozenset(
 
 
 def only_reads(function: Any, arguments: Sequence[Any], device: Accelerator) -> bool:
-    plain = (device.xp.ndarray, *_NUMBERS)  # Any other object's operators could do anything.
-    if not all(map(isinstance, arguments, repeat(plain))):
+    """If so, it also uses no stream but the current one, and keeps nothing."""
+    xp = device.xp
+    if not _plain_types(xp).issuperset(map(type, arguments)):
         return False
     if type(function) is not FunctionType:
-        is_elementwise = isinstance(function, (np.ufunc, *device.elementwise))
-        return is_elementwise and len(arguments) <= function.nin
+        return id(function) in _ufuncs(xp) and len(arguments) <= function.nin
     if body := body_of(function):
         return _is_harmless(body)
-    if not _is_arithmetic(function.__code__):
-        return False
-    return all(map(isinstance, _surroundings(function), repeat(_NUMBERS)))
+    code = function.__code__
+    return _is_arithmetic(code) and _NUMBERS.issuperset(map(type, _surroundings(function)))
+
+
+@functools.cache
+def _plain_types(xp: Any) -> frozenset[type]:
+    return _NUMBERS | {xp.ndarray}
+
+
+@functools.cache
+def _ufuncs(xp: Any) -> dict[int, Any]:
+    """The libraries' own, by identity. CuPy runs another as whatever function has its name."""
+    members = (*vars(np).values(), *vars(xp).values())
+    return {id(member): member for member in members if type(member) in (np.ufunc, xp.ufunc)}
 
 
 @functools.lru_cache(1024)
@@ -64,7 +75,7 @@ def _is_harmless(body: FunctionType) -> bool:
         _HARMLESS_NAMES.issuperset(code.co_names)
         and CodeType not in map(type, code.co_consts)
         and all(
-            value is None or value is math or value is np or isinstance(value, _NUMBERS)
+            value is None or value is math or value is np or type(value) in _NUMBERS
             for value in _surroundings(body)
         )
     )

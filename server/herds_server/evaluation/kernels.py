@@ -54,7 +54,7 @@ class Kernels:
             return self._vectorized(recipe, function, inputs)
         if options.keywords:
             function = partial(_with_keywords, function, options.keywords)
-        value = self._call(recipe.code, function, [*inputs, *recipe.args], options.outputs)
+        value = self._call(function, [*inputs, *recipe.args], options.outputs)
         return self._several(value, options.outputs) if options.outputs else self.result(value)
 
     def validate(self, recipe: Transform, result: Result) -> bool:
@@ -72,13 +72,11 @@ class Kernels:
 
         if options.mapping == "each":
             elements = from_plain(thaw(result.value))
-            return all(self._call(options.validate, passes, [value]) for value in elements)
+            return all(self._call(passes, [value]) for value in elements)
         values = result.value if options.outputs else [result.value]
-        return bool(self._call(options.validate, passes, values))
+        return bool(self._call(passes, values))
 
-    def _call(
-        self, code: Any, function: Callable[..., Any], values: list[Any], outputs: int = 0
-    ) -> Any:
+    def _call(self, function: Callable[..., Any], values: list[Any], outputs: int = 0) -> Any:
         """Call users' code with private copies of the values that are in their stored form."""
         return function(*thawed(values))
 
@@ -123,7 +121,7 @@ class Kernels:
             self._column(value) if parse(source).is_span else value
             for source, value in zip(recipe.inputs, inputs, strict=True)
         ]
-        block = _as_array(self._call(recipe.code, function, [*columns, *recipe.args]))
+        block = _as_array(self._call(function, [*columns, *recipe.args]))
         count = len(parse(recipe.out).indices)
         if ((len(block),) if type(block) is Ragged else block.shape[:1]) != (count,):
             shape = getattr(block, "shape", f"({len(block)}, ...)" if type(block) is Ragged else ())
@@ -178,7 +176,7 @@ class Kernels:
             function = self._library.function(recipe.code, recipe.captures)
             pairs = zip(row, spans, strict=True)
             arguments = [copy.deepcopy(v) if own else v for v, own in pairs]
-            value = self._call(recipe.code, function, arguments)
+            value = self._call(function, arguments)
             return self._with_definitions(self._stored(value))
 
         values: list[Any] = []
@@ -198,7 +196,7 @@ class Kernels:
             if options.validate is None:
                 return True
             check = self._library.function(options.validate, options.validate_captures)
-            return bool(self._call(options.validate, lambda v: bool(check(v)), [result.value]))
+            return bool(self._call(lambda v: bool(check(v)), [result.value]))
 
         return self._apart(recipe, inputs, lambda once: self._judge.insist(once, options, validate))
 

@@ -19,7 +19,6 @@ class Library:
     def __init__(self, uploads: Mapping[int, Upload]) -> None:
         self._uploads = uploads
         self.loaded: Callable[[Any], Loaded] = functools.lru_cache(_LOADED_MAX)(self._load)
-        self.mentions = functools.lru_cache(_LOADED_MAX)(self._mentions)
 
     def function(self, code: Any, captures: Sequence[Any]) -> Callable[..., Any]:
         return self.loaded(code).bind(thawed(captures))
@@ -27,10 +26,6 @@ class Library:
     def name(self, code: Any) -> str:
         upload = self._uploads.get(code)
         return upload.name if upload else "kernel"
-
-    def _mentions(self, code: int, word: bytes) -> bool:
-        """Whether a word occurs in a function, or in any of the user's code that it reaches."""
-        return word in thaw(self._uploads[code].payload)
 
     def _load(self, code: int) -> Loaded:
         return load(thaw(self._uploads[code].payload))

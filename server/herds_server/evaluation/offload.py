@@ -31,42 +31,43 @@ class DeviceKernels(Kernels):
     ) -> None:
         super().__init__(context, library, files, judge)
         self._memory, self._device, self._faults = memory, memory.device, memory.faults
+        self._device.activate()  # Loading a kernel's modules may already make arrays.
 
-    def _call(
-        self, code: Any, function: Callable[..., Any], values: list[Any], outputs: int = 0
-    ) -> Any:
+    def _call(self, function: Callable[..., Any], values: list[Any], outputs: int = 0) -> Any:
         device, faults, context = self._device, self._faults, self._context
-        # Nothing orders a kernel's own streams with ours, unless the host waits before and after.
-        has_streams = self._library.mentions(code, b"Stream")
         with faults:
-            device.activate()
-            device.main.use()
             faults.before_kernel(context.recipe.out)
-            arguments = self._arguments(function, values)
-            if has_streams:
-                faults.synchronize()
+            self._take_device()
+            arguments = list(map(self._memory.lend, values))
             context.device = device
             try:
-                returned = [function(*arguments)]
+                if only_reads(function, arguments, device):
+                    returned = [function(*arguments)]
+                else:
+                    returned = [self._call_untrusted(function, arguments)]
             finally:
                 context.device = CPU
             del arguments
-            if has_streams:
-                device.main.use()
-                faults.synchronize()
             faults.after_kernel()
             if outputs and self._is_sequence(returned[0]):
                 return self._kept(list(returned.pop()))
             return self._kept(returned)[0]
 
-    def _arguments(self, function: Callable[..., Any], values: list[Any]) -> list[Any]:
-        memory = self._memory
-        lent = list(map(memory.lend, values))
-        if not only_reads(function, lent, self._device):
-            for position, value in enumerate(lent):  # In place, so that each can be evicted.
-                if memory.holds(value):
-                    lent[position] = value.copy()
-        return lent
+    def _call_untrusted(self, function: Callable[..., Any], arguments: list[Any]) -> Any:
+        """It may write to its arguments, and it or any library that it calls may use streams."""
+        for position, value in enumerate(arguments):  # In place, so that each can be evicted.
+            if self._memory.holds(value):
+                arguments[position] = value = value.copy()
+        self._faults.fork()
+        try:
+            return function(*arguments)
+        finally:
+            self._take_device()
+            self._faults.join()
+
+    def _take_device(self) -> None:
+        self._device.activate()
+        self._device.main.use()
 
     def _is_sequence(self, value: Any) -> bool:
         return isinstance(value, tuple | list) or (self._memory.holds(value) and value.ndim > 0)
@@ -78,7 +79,7 @@ class DeviceKernels(Kernels):
         kept = []
         for result, count in zip(results, counts, strict=False):
             if self._memory.holds(result):
-                is_own = count == alone and result.base is None and result.flags.c_contiguous
+                is_own = count == alone and result.flags.c_contiguous and self._device.owns(result)
                 result = self._memory.keep(result if is_own else result.copy("C"))
             kept.append(result)
         return kept
