@@ -79,6 +79,9 @@ class Context(Definitions):
         region = self._regions[thread] = defaultdict(list)
         try:
             yield
+        except BaseException:
+            regions.abandon(session, region)
+            raise
         finally:
             if outer is None:
                 del self._regions[thread]

@@ -108,7 +108,11 @@ class Keep(Op, tag=7):
 
 
 class Remove(Op, tag=8):
-    """Delete keys. Each block that is selected in part gives way to the rest, in `splits`."""
+    """Delete keys. Each block that is selected in part gives way to the rest, in `splits`.
+
+    An empty split is for a block that cannot be evaluated: its rest stays lazy. A block that no
+    longer fits its split is left as it is.
+    """
 
     selection: Selection
     splits: dict[Address, list[Put]]
@@ -325,6 +329,10 @@ class Withdraw(Op, tag=42):
     id: int
 
 
+class Abandon(Op, tag=47):
+    """A region has ended early, and will not ask for its eager recipes."""
+
+
 class Pull(Op, tag=43):
     """A peer asks for values, to be sent one by one as they become ready."""
 
@@ -354,7 +362,7 @@ Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
     | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart | Monitor
-    | Stop | Collect | Recall
+    | Stop | Collect | Recall | Abandon
 )  # fmt: skip
 
 

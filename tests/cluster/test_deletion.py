@@ -4,6 +4,7 @@ import itertools
 import operator
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -203,3 +204,65 @@ def test_a_long_chain_across_pes_leaves_its_end(cluster, ns):
     assert cluster.fetch(keys[1001]) == 1001
     cluster.delete(keys[1000], dependents=True)
     assert indices(cluster, ns) == []
+
+
+def reciprocals(cluster, ns, **options):
+    """Three ranges, each mapped from the one before, in which index 3 fails its chunk."""
+    x, y, z = (KeyRange(ns, range(30), version) for version in range(3))
+    cluster.put(x, [0 if i == 3 else 1 for i in range(30)])
+    cluster.map(y, lambda value: 6 // value, [x], chunk=8, **options)
+    cluster.map(z, increment, [y], chunk=8)
+    return x, y, z
+
+
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_a_bad_element_can_go_with_its_dependents_and_its_chunk_recovers(cluster, ns, evaluated):
+    x, _, z = reciprocals(cluster, ns)
+    if evaluated:
+        with pytest.raises(herds.TransformError):
+            cluster.fetch(z)
+    cluster.delete(x[3], dependents=True)
+    assert not cluster.contains(z[3])
+    assert cluster.fetch([z[:3], z[4:]]) == [[7] * 3, [7] * 26]
+
+
+@pytest.mark.parametrize("deleted_first", [False, True])
+def test_one_key_of_a_failed_chunk_can_be_defined_anew(cluster, ns, deleted_first):
+    _, y, z = reciprocals(cluster, ns, retries=1)
+    with pytest.raises(herds.TransformError):
+        cluster.fetch(z)
+    if deleted_first:
+        cluster.delete(y[3])
+    cluster.put(y[3], -1)
+    assert cluster.fetch(z) == [0 if i == 3 else 7 for i in range(30)]
+
+
+def test_cutting_a_block_that_cannot_be_evaluated_yet_loses_none_of_its_inputs(cluster, ns):
+    x = cluster.put(KeyRange(ns, range(12)), range(12))
+    y = cluster.map(KeyRange(ns, range(12), 1), operator.add, [x, (ns, 0, "late")], chunk=4)
+    with pytest.raises(herds.MissingKey, match="nothing was deleted"):
+        cluster.delete([x[3], y[0]])
+    cluster.delete([x[3], y[3]])
+    cluster.put((ns, 0, "late"), 100)
+    assert cluster.fetch(y[::6]) == [100, 106]
+
+
+def test_threads_can_cut_one_block_at_once(cluster, ns):
+    keys = cluster.put(KeyRange(ns, range(40)), np.arange(40), pe=0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda index: cluster.delete((ns, index, 0), pe=0), range(0, 40, 2)))
+    assert indices(cluster, ns) == list(range(1, 40, 2))
+    assert cluster.fetch(keys.key[1::2], pe=0).tolist() == list(range(1, 40, 2))
+
+
+def test_dependents_that_the_deletion_itself_brings_about_keep_their_values(cluster, ns):
+    def breed(value, index):
+        context = herds.context()
+        if index < 3:
+            context.transform((ns, index + 1, 1), breed, context.inputs, args=[index + 1], pe=index)
+        return value + index
+
+    source = cluster.put((ns, 1, 0), 10)
+    cluster.transform((ns, 0, 1), breed, [source], args=[0])
+    cluster.delete(source)
+    assert sorted(cluster.fetch(list(cluster.keys(ns)))) == [10, 11, 12, 13]

@@ -348,3 +348,9 @@ def test_malformed_calls_are_refused_at_once(cluster, ns):
     with pytest.raises(ValueError, match="offsets"):
         Ragged([0, 2, 1], [1])
     assert not list(cluster.keys(ns))
+
+
+def test_a_range_can_replace_a_key_whose_kernel_failed(cluster, ns):
+    with pytest.raises(herds.TransformError):
+        cluster.fetch(cluster.transform((ns, 4, 0), divmod, args=(1, 0)))
+    assert cluster.fetch(cluster.put(KeyRange(ns, range(9)), range(9))) == list(range(9))

@@ -5,7 +5,7 @@ import operator
 import pytest
 
 import herds
-from tests.cluster.signals import Tally
+from tests.cluster.signals import Tally, eventually
 
 
 def tree(ns, leaves, node, depth):
@@ -125,3 +125,22 @@ def test_every_rank_sees_a_failure_in_a_collective_region(cluster, ns):
             return type(error.__cause__)
 
     assert cluster.run(program) == [ZeroDivisionError] * 3
+
+
+def spin():
+    while True:
+        pass
+
+
+@pytest.mark.parametrize("ending", ["raises", "leaves"])
+def test_a_region_that_ends_early_stops_what_it_started(cluster, ns, ending):
+    with herds.connect(cluster.peers_file) as client:
+        client.transform((ns, 0, "upload"), spin)  # Only known code on numbers starts early.
+        with pytest.raises(ZeroDivisionError), client.comm_region():
+            endless = client.transform((ns, 0, 0), spin)
+            eventually(lambda: client.inspect(endless).state == "scheduled")
+            if ending == "leaves":
+                client.close()
+                assert cluster.fetch(cluster.transform((ns, 0, 1), int), timeout=30) == 0
+            raise ZeroDivisionError
+        assert cluster.fetch(cluster.transform((ns, 0, 2), int), timeout=30) == 0

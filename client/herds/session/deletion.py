@@ -5,6 +5,10 @@
 3. Remove the keys, durably. In the same step, a cut block is replaced by what is left of it.
 4. Wait until every node has dropped its copies, so that the keys can be defined anew.
 
+Kernels that run in step 2 may define more dependents, which get the same treatment. If another
+caller cuts the same block meanwhile, step 3 leaves that block alone, so steps 2 to 4 are
+repeated until they find no block to cut.
+
 A caller that dies between two rounds leaves nothing wrong behind.
 """
 
@@ -18,7 +22,7 @@ from herds.session.diagnosis import finish_or_stall
 from herds.session.fetching import fetch
 from herds.session.session import Session
 from herds_proto import ops
-from herds_proto.errors import Fault, HerdsError, OutOfSpace
+from herds_proto.errors import Fault, HerdsError, MissingKey, OutOfSpace
 from herds_proto.keys import Address, Field, by_owner, describe, owner
 
 _SELECTION_BYTES_MAX = 16 << 20
@@ -57,10 +61,25 @@ def _with_dependents(
 
 
 def _delete(session: Session, selection: ops.Selection) -> None:
-    rows = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
-    if readers := {address: sources for address, sources, _ in rows if sources}:
-        _store_by_value(session, readers)
-    splits = _split(session, {address: rest for address, _, rest in rows if rest})
+    children: set[Address] = set()  # Of the kernels that have run for this.
+    while True:
+        known = len(children)
+        rows = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
+        if readers := {address: sources for address, sources, rest in rows if not rest}:
+            _store_by_value(session, readers, children)
+        rests = {address: rest for address, _, rest in rows if rest}
+        reads = {address: sources for address, sources, rest in rows if rest}
+        splits = _split(session, rests, reads, children) if rests else {}
+        if len(children) > known:
+            continue
+        _remove(session, selection, splits)
+        if not rests:
+            return
+
+
+def _remove(
+    session: Session, selection: ops.Selection, splits: dict[Address, list[ops.Put]]
+) -> None:
     shares = by_owner(selection.addresses)
     owners = list(range(session.npes) if selection.namespaces else shares)
     for pe in owners:
@@ -75,8 +94,10 @@ def _delete(session: Session, selection: ops.Selection) -> None:
     session.raise_refusal()
 
 
-def _store_by_value(session: Session, readers: dict[Address, list[Address]]) -> None:
-    failed = _evaluate(session, list(readers), on_host=True)
+def _store_by_value(
+    session: Session, readers: dict[Address, list[Address]], children: set[Address]
+) -> None:
+    failed = _evaluate(session, list(readers), children, on_host=True)
     if failed:
         _check_nothing_is_lost(session, failed, readers)
     for pe, addresses in by_owner([a for a in readers if a not in failed]).items():
@@ -86,8 +107,10 @@ def _store_by_value(session: Session, readers: dict[Address, list[Address]]) -> 
     session.raise_refusal()
 
 
-def _evaluate(session: Session, addresses: list[Address], *, on_host: bool) -> dict[Address, Fault]:
-    """Evaluate what can be, and return why the rest cannot."""
+def _evaluate(
+    session: Session, addresses: list[Address], children: set[Address], *, on_host: bool
+) -> dict[Address, Fault]:
+    """Evaluate what can be, add what that defines to `children`, and say why the rest cannot."""
     failed: dict[Address, Fault] = {}
 
     def on_progress(reply: ops.Spawned | ops.Unsettled) -> None:
@@ -95,6 +118,8 @@ def _evaluate(session: Session, addresses: list[Address], *, on_host: bool) -> d
             if reply.fault.kind in _PASSING_FAULTS:
                 raise _cannot_keep(reply.addresses[0], reply.fault)
             failed.update(dict.fromkeys(reply.addresses, reply.fault))
+        else:
+            children.update(reply.addresses)
 
     with Calls(session) as calls:
         calls.on_progress = on_progress
@@ -110,7 +135,7 @@ def _check_nothing_is_lost(
 ) -> None:
     """A dependent may stay lazy if its own kernel failed, or if what it reads has no value."""
     sources = list(dict.fromkeys(source for reader in failed for source in readers[reader]))
-    barren = _evaluate(session, sources, on_host=False)
+    barren = _evaluate(session, sources, set(), on_host=False)
     states: dict[Address, str] = {}
     with Calls(session) as calls:
         for pe, share in by_owner([*failed, *sources]).items():
@@ -131,13 +156,23 @@ def _cannot_keep(reader: Address, fault: Fault) -> HerdsError:
     return Fault(fault.kind, message, fault.cause).error()
 
 
-def _split(session: Session, rests: dict[Address, list[Address]]) -> dict[Address, list[ops.Put]]:
-    if not rests:
+def _split(
+    session: Session,
+    rests: dict[Address, list[Address]],
+    reads: dict[Address, list[Address]],
+    children: set[Address],
+) -> dict[Address, list[ops.Put]]:
+    """What is left of each block, by value; nothing for one that cannot be evaluated."""
+    if failed := _evaluate(session, list(rests), children, on_host=False):
+        _check_nothing_is_lost(session, failed, reads)
+    session.raise_refusal()
+    wanted = by_owner([span for block in rests if block not in failed for span in rests[block]])
+    try:
+        values = fetch(session, wanted)
+    except MissingKey:  # Another caller has just deleted some of it.
         return {}
-    wanted = by_owner([span for rest in rests.values() for span in rest])
-    values = fetch(session, wanted)
     blocks = {a: v for pe in wanted for a, v in zip(wanted[pe], values[pe], strict=True)}
     return {
-        block: [ops.Put(span, blocks[span], block=True) for span in rest]
+        block: [ops.Put(span, blocks[span], block=True) for span in rest if block not in failed]
         for block, rest in rests.items()
     }

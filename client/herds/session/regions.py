@@ -20,6 +20,12 @@ Region: TypeAlias = dict[int, list[Address]]
 Agree: TypeAlias = Callable[[Any], list[Any]]
 
 
+def abandon(session: Session, region: Region) -> None:
+    """Stop the work that began early for a region whose body has raised."""
+    for pe in region:
+        session.tell(pe, ops.Abandon(), in_order=True)
+
+
 def settle(session: Session, region: Region, agree: Agree) -> None:
     """Evaluate a region. `agree` gathers a value from each rank that takes part."""
     faults: dict[Address, Fault] = {}

@@ -165,9 +165,12 @@ class Session:
                     self.lines[pe], self.uploaded[pe] = line, line.window.uploaded
         return line
 
-    def tell(self, pe: int, request: ops.Request) -> None:
+    def tell(self, pe: int, request: ops.Request, *, in_order: bool = False) -> None:
+        """Send a request that has no answer; `in_order`, after all that was defined before it."""
         line = self.line(pe)
         with self.lock:
+            if in_order:
+                self.seal(pe)
             line.window.ask(request)
 
     def ask(self, pe: int, request: Callable[..., Any], *fields: Any) -> list[Any]:

@@ -27,6 +27,7 @@ class Connection:
         self.sender = sender
         self.wake = wake
         self.closed = False
+        self.has_eager_work = False  # Started for a region that has yet to ask for it.
         self.rejection: Fault | None = None
         self.calls: dict[int, Callable[[], None]] = {}  # How to withdraw each open call.
         self.demands: dict[int, Demand] = {}

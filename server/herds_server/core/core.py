@@ -151,6 +151,7 @@ class Core:
             connection.withdraw(call)
         if connection.pulls:
             self.graph.release(connection.pulls)
+        self.graph.abandoned |= connection.has_eager_work
         if not connection.sender.applied:
             self._senders.forget(connection.sender)
 
@@ -238,7 +239,8 @@ class Core:
         full, refusal = self._lacks_room(), None
         define = self._refuse if full else self.shard.define
         first_record = len(self.gate.records)
-        for definition in definitions if full else self.shard.sift(definitions, self.graph.start):
+        start = partial(self._start, sender)
+        for definition in definitions if full else self.shard.sift(definitions, start):
             try:
                 if type(definition) is ops.Transform or type(definition) is ops.Put:
                     define(definition)
@@ -253,6 +255,11 @@ class Core:
             accepted = self.gate.records[first_record:]
             self.graph.defined(r.out for r in accepted if isinstance(r, ops.Put | ops.Transform))
         return refusal
+
+    def _start(self, sender: Sender | None, recipes: list[ops.Transform]) -> None:
+        if sender:
+            self._connections[sender.id].has_eager_work = True
+            self.graph.start(recipes)
 
     def _apply(self, definition: ops.Definition, sender: Sender | None) -> None:
         match definition:
@@ -335,7 +342,10 @@ class Core:
                 connection.answer(request.id)
             case ops.Sync():
                 self._sync(connection, request.id)
+            case ops.Abandon():
+                graph.abandoned = True
             case ops.Settle():
+                connection.has_eager_work = False
                 SettleDemand(shard, graph, connection, request.id).start(request)
             case ops.Collect():
                 CollectDemand(shard, graph, connection, request.id).collect(request)

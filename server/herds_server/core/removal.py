@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from herds_proto.errors import HerdsError
-from herds_proto.keys import Address, describe, parse
-from herds_proto.ops import Remove, Selection
+from herds_proto.keys import Address, parse
+from herds_proto.ops import Put, Remove, Selection, Transform
 from herds_proto.spans import overlap, positions
 from herds_server.core.catalog import Selected
-from herds_server.core.shard import Shard
+from herds_server.core.shard import Shard, narrowed
 
 
 def derived(shard: Shard, selection: Selection) -> list[Address]:
@@ -37,7 +38,7 @@ def _tainted(reader: Address, source: Address, deleted: Address) -> Address:
 
 class Survivor(NamedTuple):
     address: Address
-    sources: list[Address]  # What it reads of the selection, if it is a dependent.
+    sources: list[Address]  # What it, or else its rest, reads of the selection.
     rest: list[Address]  # What is left of it, if it is a block that is selected in part.
 
 
@@ -51,7 +52,9 @@ def affected(shard: Shard, selection: Selection) -> list[Survivor]:
     survivors = [Survivor(reader, sources, []) for reader, sources in reads.items()]
     for address in shard.catalog.select(selection, hidden=False) if shard.blocks else ():
         if rest := selected.rest(address):
-            survivors.append(Survivor(address, [], rest))
+            recipe = shard.recipes.get(address)
+            read = [s for span in rest for s in narrowed(recipe, span).inputs] if recipe else []
+            survivors.append(Survivor(address, list(filter(selected.touches, read)), rest))
     return survivors
 
 
@@ -66,13 +69,12 @@ def release(shard: Shard, selection: Selection) -> list[Address]:
 def remove(shard: Shard, removal: Remove) -> list[Address]:
     """Delete the selection, and return the addresses that lost their definitions or values."""
     survivors = affected(shard, removal.selection)
+    heirs = {a: _heirs(shard, a, rest, removal.splits.get(a)) for a, _, rest in survivors if rest}
     for address, _, rest in survivors:
-        if rest and rest != [put.out for put in removal.splits.get(address, ())]:
-            raise HerdsError(f"{describe(address)} changed during a delete; call it again")
-    for address, sources, _ in survivors:
-        if sources and address in shard.values:  # Defined since the caller's first round.
+        if not rest and address in shard.values:  # Defined since the caller's first round.
             shard.keep(address)
-    doomed = shard.catalog.select(removal.selection, hidden=True)
+    # A block without heirs has changed since that round, and waits for the caller's next.
+    doomed = [a for a in shard.catalog.select(removal.selection, hidden=True) if heirs.get(a, True)]
     shard.erase(doomed, tuple(removal.selection.namespaces))
     selected = Selected(Selection(doomed, []))
     # Not the ballots: they may be for another PE's key, and go by themselves once unneeded.
@@ -80,7 +82,15 @@ def remove(shard: Shard, removal: Remove) -> list[Address]:
     for address in views:
         shard.transient.remove(address)
         shard.values.pop(address, None)
-    for address, _, rest in survivors:
-        for put in removal.splits[address] if rest else ():
-            shard.define(put)
+    for definition in chain.from_iterable(heirs.values()):
+        shard.define(definition)
     return doomed + views
+
+
+def _heirs(
+    shard: Shard, block: Address, rest: list[Address], split: list[Put] | None
+) -> Sequence[Put | Transform]:
+    """What takes the place of a block that is cut, unless the caller's `split` is out of date."""
+    if split == [] and block not in shard.values and block not in shard.spawning:
+        return shard.lazy_pieces(block, rest)
+    return split if split and rest == [put.out for put in split] else ()

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
 from typing import Any
 
+import msgspec
+
 from herds_proto.errors import ConfigError, Diverged, DuplicateKey, Fault, HerdsError, MissingKey
 from herds_proto.keys import Address, Field, Place, describe, pack, parse
 from herds_proto.monitoring import Transfer
 from herds_proto.ops import Builtin, Definition, Name, Put, Selection, Transform, Upload
-from herds_proto.spans import overlap
+from herds_proto.spans import overlap, positions, remainder
 from herds_proto.values import Large, Stored, is_canonical, same
 from herds_server.core.catalog import Catalog
 from herds_server.core.dependents import Dependents
@@ -217,10 +219,7 @@ class Shard:
             place = parse(address)
             may_overlap = place.is_span or place.family in self._block_families
             if may_overlap and (held := self.catalog.overlapping(address)):
-                raise DuplicateKey(
-                    f"{describe(address)} cannot be defined: it overlaps {describe(held[0])}. "
-                    "Write a new version, or delete that first."
-                )
+                self._displace(held, address)
             return True
         if self._is_replaceable(address):
             self._drop(address)
@@ -232,6 +231,32 @@ class Shard:
                 "Write a new version, or delete the key first."
             )
         return False
+
+    def _displace(self, held: list[Address], address: Address) -> None:
+        """Take the keys of `address` away from what holds them, if all of that has failed."""
+        pieces: list[Transform] = []
+        for holder in held:
+            if holder not in self.failures or holder in self.witnessed:
+                raise DuplicateKey(
+                    f"{describe(address)} cannot be defined: it overlaps {describe(holder)}. "
+                    "Write a new version, or delete that first."
+                )
+            place = parse(holder)
+            if rest := remainder(place.indices, [parse(address).indices]):
+                pieces += self.lazy_pieces(holder, list(map(place.at, rest)))
+        self.erase(held, ())
+        for piece in pieces:
+            self._write(piece)
+
+    def lazy_pieces(self, block: Address, spans: list[Address]) -> list[Transform]:
+        """Recipes for parts of a block that has no value."""
+        recipe = self.recipes[block]
+        if recipe.options is None or block in self.witnessed:
+            raise HerdsError(
+                f"the value of {describe(block)} was lost, so these keys can only be deleted or "
+                "defined anew all together."
+            )
+        return [narrowed(recipe, span) for span in spans]
 
     def _is_replaceable(self, address: Address) -> bool:
         if address in self.values or address in self.witnessed:
@@ -387,6 +412,16 @@ class Shard:
                 named = self.catalog.select(Selection([], [*record.namespaces]), hidden=True)
                 for address in record.addresses + named:
                     self._drop(address)
+
+
+def narrowed(recipe: Transform, span: Address) -> Transform:
+    """A block's recipe for only some of its keys. It reads spans element by element."""
+    where = positions(parse(recipe.out).indices, parse(span).indices)
+    inputs = tuple(
+        place.at(place.indices[where]) if (place := parse(source)).is_span else source
+        for source in recipe.inputs
+    )
+    return msgspec.structs.replace(recipe, out=span, inputs=inputs)
 
 
 def _builtins() -> Iterable[tuple[int, str]]:
