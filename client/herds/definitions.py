@@ -13,7 +13,7 @@ import xxhash
 
 from herds.locating import KeyLike, RangeLike
 from herds.ranges import Placed, Rows, as_range, chunks, map_chunk_keys
-from herds.recipes import FEW, Function, RecipeWriter, captured
+from herds.recipes import FEW, Function, RecipeWriter, as_args, captured
 from herds_proto import ops
 from herds_proto.blocks import to_plain
 from herds_proto.code import Code, Registered, capture
@@ -65,12 +65,19 @@ class Definitions(RecipeWriter):
         With a list of keys, `fn` runs once, on the first one's PE, and returns a value for each.
         """
         options = None
-        if device != "cpu" or replicas != 1 or spread or validate or retries is not None:
+        if (
+            device != "cpu"
+            or replicas != 1
+            or spread
+            or validate is not None
+            or retries is not None
+        ):
             options = self._options(device, replicas, spread, retries)
         sources: tuple[Address, ...] = ()
-        if inputs != ():
-            if type(inputs) is not list:
-                _require_several(inputs, "inputs")
+        if type(inputs) is list:
+            sources = self._addresses(inputs, pe)
+        elif type(inputs) is not tuple or inputs:
+            _require_several(inputs, "inputs")
             sources = self._addresses(inputs, pe)
         if type(out) is list:
             refs = [self._locate(key, pe) for key in out]
@@ -131,7 +138,7 @@ class Definitions(RecipeWriter):
         size = map_chunk_keys(
             target, ranges, self.npes, chunk, vectorized=vectorized, spread=spread
         )
-        fn, args = self._frozen(fn, 0), tuple(args)
+        fn, args = self._frozen(fn, 0), as_args(args)
         # Arguments may be large, so they are frozen once for each PE and not for each chunk.
         model = functools.cache(
             lambda where: self._recipe(where, fn, *captured(fn), args, options, validate)
@@ -253,6 +260,8 @@ def _require_several(keys: Any, role: str, *, takes_ranges: bool = False) -> Non
     is_key = isinstance(keys, tuple) and keys and isinstance(keys[0], int | str)
     if is_key or isinstance(keys, KeyRange | Ref):
         raise TypeError(f"the {role} must be a list of keys, as in [{keys!r:.80}]")
+    if isinstance(keys, str) or not isinstance(keys, Iterable):
+        raise TypeError(f"the {role} must be a list of keys, not {keys!r:.80}")
 
 
 def _bare(key: Any) -> Any:

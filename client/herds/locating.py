@@ -19,6 +19,7 @@ from herds_proto.keys import (
     check_key,
     check_pe,
     home_of,
+    not_single,
     pack,
 )
 
@@ -59,7 +60,7 @@ class Locator:
             if key.pe >= self.npes:
                 check_pe(key.pe, self.npes)
             if key.is_range:
-                raise TypeError(f"a single key is needed here, not {key!r}; see map and concat")
+                raise not_single(key)
             return key
         else:
             namespace, index, version = check_key(key)
@@ -80,7 +81,8 @@ class Locator:
             keys = list(keys)
         if len(keys) > _MANY_KEYS and set(map(type, keys)) == {tuple}:
             where = self.pe if pe is None else check_pe(pe, self.npes)
-            with contextlib.suppress(msgspec.ValidationError):  # Then `_locate` finds the cause.
+            # What cannot be checked or packed here, such as NumPy's strings, is left to `_locate`.
+            with contextlib.suppress(msgspec.ValidationError, TypeError):
                 checked = msgspec.convert(keys, _NumberedKeys)
                 if where is None:
                     return tuple([pack((key[1] % self.npes, *key)) for key in checked])

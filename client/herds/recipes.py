@@ -13,11 +13,7 @@ import msgspec
 from herds.locating import Locator
 from herds.session.regions import Region
 from herds_proto.code import Code, Registered, capture, check_captures
-from herds_proto.keys import (
-    INT64_MAX,
-    INT64_MIN,
-    Address,
-)
+from herds_proto.keys import INT64_MAX, INT64_MIN, Address
 from herds_proto.link.window import OPERATION_BYTES_MAX
 from herds_proto.ops import Options, Transform
 from herds_proto.values import FROZEN, FileStore, Large, Packed, freeze
@@ -119,9 +115,7 @@ class RecipeWriter(Locator, ABC):
 
     def _freeze_all(self, values: Iterable[Any], pe: int) -> tuple[Any, ...]:
         if type(values) is not tuple:
-            if not isinstance(values, list):
-                raise TypeError(f"args must be a tuple or a list, not {values!r:.80}")
-            values = tuple(values)
+            values = as_args(values)
         for value in values:
             kind = type(value)
             if not (kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX)):
@@ -168,6 +162,12 @@ class RecipeWriter(Locator, ABC):
                 f"is {OPERATION_BYTES_MAX >> 20} MiB. Use a KeyRange, or a tree of transforms."
             )
         return nbytes, list(files)
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or a list, not {args!r:.80}")
+    return tuple(args)
 
 
 def captured(fn: Function) -> tuple[Code | str, tuple[Any, ...]]:

@@ -320,3 +320,46 @@ def test_a_closed_cluster_says_so(cluster, ns):
         with pytest.raises(herds.HerdsError, match="has been closed"):
             call()
     assert cluster.fetch((ns, 0, 0)) == 1
+
+
+def test_many_inputs_may_be_spelled_with_numpys_strings(cluster, ns):
+    cluster.put((ns, 1, 0), 1)
+    inputs = [(np.str_(ns), 1, 0)] * 100
+    assert cluster.fetch(cluster.transform((ns, 0, 0), lambda *ones: sum(ones), inputs)) == 100
+
+
+def test_a_check_runs_even_if_it_is_false_as_an_object(cluster, ns):
+    class Allowed(set):
+        __call__ = set.__contains__
+
+    cluster.transform((ns, 0, 0), int)
+    with pytest.raises(herds.ValidationFailed):
+        cluster.fetch(cluster.transform((ns, 0, 1), int, validate=Allowed()))
+
+
+@pytest.mark.parametrize("as_range", [False, True])
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [1, 0]]), [1, None, None, 4]),
+        ([2**63 + 1, 1], [2**63 + 1, 1]),
+        ([2**63 + 1, -1], [2**63 + 1, -1]),
+        ([np.uint64(2**62 + 1), -1], [2**62 + 1, -1]),
+        (np.zeros((2, 1, 0)), [[], []]),
+    ],
+)
+def test_concat_changes_no_item(cluster, ns, parts, expected, as_range):
+    keys = herds.KeyRange(ns, range(2))
+    keys = cluster.put(keys, parts) if as_range else list(map(cluster.put, keys, parts))
+    assert cluster.fetch(cluster.concat((ns, 0, 1), keys)).tolist() == expected
+
+
+def test_a_timeout_may_be_any_real_number(cluster, ns):
+    with pytest.raises(herds.Timeout, match=r"0\.125 s"):
+        cluster.fetch((ns, 0, 0), wait=True, timeout=np.float32(0.125))
+
+
+@pytest.mark.parametrize("args", ["ab", {"a": 1}, np.arange(2)])
+def test_a_map_does_not_unpack_a_lone_argument(cluster, ns, args):
+    with pytest.raises(TypeError, match="args must be a tuple or a list"):
+        cluster.map(herds.KeyRange(ns, range(2)), print, args=args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Callable
 from queue import Empty
 from typing import TYPE_CHECKING, Any, Self
@@ -25,10 +26,12 @@ _ids = itertools.count()
 
 class Calls:
     def __init__(self, session: Session, timeout: float | None = None) -> None:
-        if timeout is not None and not 0 <= timeout <= _TIMEOUT_S_MAX:
-            if not timeout > 0:
+        if timeout is not None:
+            if not isinstance(timeout, numbers.Real):
+                raise TypeError(f"timeout must be a number of seconds, not {timeout!r:.80}")
+            if not timeout >= 0:
                 raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
-            timeout = None
+            timeout = float(timeout) if timeout <= _TIMEOUT_S_MAX else None
         self.session = session
         self.open: dict[int, tuple[int, Any]] = {}  # Each call's PE and request.
         self.answers: dict[int, list[Any]] = {}
@@ -134,6 +137,11 @@ class Calls:
             self.session.on_output(Output([], dropped))
 
     def timed_out(self) -> Timeout:
+        if any(isinstance(request, ops.Run) for _, request in self.open.values()):
+            return Timeout(
+                f"the program was stopped after {self._timeout:g} s. The keys that it defined "
+                "remain; run it again with a longer timeout."
+            )
         subject = "a value"
         for pe, request in self.open.values():
             addresses = getattr(request, "addresses", None)

@@ -21,13 +21,14 @@ from herds_proto.blocks import (
     to_plain,
     windows,
 )
-from herds_proto.keys import parse
+from herds_proto.keys import INT64_MAX, parse
 from herds_proto.ops import Transform
 from herds_proto.values import LARGE_BYTES_MIN, FileStore, Stored, arrays, freeze, layout, thaw
 from herds_proto.values.arrays import Array, DType
 from herds_server.evaluation.library import thawed
 
 _NUMBERS = (int, float, complex, np.generic)
+_INTEGERS = (int, np.integer)
 _OPEN_BLOCKS_MAX = 4
 _WINDOW_BYTES = 2 << 20
 
@@ -130,8 +131,10 @@ def _write_array(
 def _joined(values: Any) -> Any:
     if isinstance(values, Scalars):
         return values.array
-    if isinstance(values, np.ndarray) and values.dtype != object:
-        return values if values.ndim == 1 else values.reshape(-1, *values.shape[2:])
+    if type(values) is np.ndarray and values.dtype != object:
+        return values.reshape(prod(values.shape[:2]), *values.shape[2:])
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype != object:
+        return values
     if isinstance(values, Ragged) and len(values.columns) == 1:
         return values.columns[0]
     values = list(values)
@@ -139,10 +142,23 @@ def _joined(values: Any) -> Any:
     if kinds and all(issubclass(kind, bytes | bytearray) for kind in kinds):
         return b"".join(values)
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return np.array(values)
+        joined = np.array(values)
+        if joined.dtype.kind == "f" and values and all(issubclass(k, _INTEGERS) for k in kinds):
+            return _exact_integers(list(map(int, values)))
+        return joined
     if all(issubclass(kind, (*_NUMBERS, np.ndarray)) for kind in kinds):
         # An empty array has no say in the type: by default it would turn integers into floats.
         parts = [np.atleast_1d(value) for value in values]
-        return np.concatenate([part for part in parts if len(part)] or parts)
+        parts = [part for part in parts if len(part)] or parts
+        if kinds - {np.ndarray} and any(map(np.ma.isMaskedArray, parts)):
+            return np.ma.concatenate(parts)  # type: ignore[no-untyped-call]
+        return np.concatenate(parts)
     found = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(f"concat joins numbers and arrays, or else bytes, but the keys hold {found}")
+
+
+def _exact_integers(numbers: list[int]) -> Array:
+    """NumPy would round them to floats if only some are unsigned, as it takes 2**63 to be."""
+    if min(numbers) >= 0:
+        return np.array(numbers, np.uint64)
+    return np.array(numbers, np.int64 if max(numbers) <= INT64_MAX else object)
