@@ -143,18 +143,6 @@ row("stencil", 600)(stencil.tasks_per_second)
 row("metg", 40)(stencil.metg)
 
 
-@row("recursion", 60)
-def recursion(tasks, calls):
-    """The peers need a worker or a thread for each task that waits, so they get few."""
-    n, value, following = 1, 1, 1
-    while 2 * following - 1 < calls:  # So many calls does fib(n) take.
-        n, value, following = n + 1, following, value + following
-    with Stopwatch() as clock:
-        result = tasks.fibonacci(n)
-    check(result == value)
-    return (2 * following - 1) / clock.seconds
-
-
 @row("outputs", 300)
 def outputs(tasks, n):
     def work_out():
@@ -256,7 +244,7 @@ def runs(tasks, n):
     return clock.seconds / n
 
 
-# Several clients
+# Several callers. These come last, since Ray starts more workers for them, which slow other rows.
 
 
 def _in_batches(tasks, numbers):
@@ -296,3 +284,15 @@ def processes(tasks, n):
     with ProcessPoolExecutor(_CLIENTS, context, _connect, setting) as pool:
         list(pool.map(abs, range(_CLIENTS)))  # Starts them all.
         return _shared_out(pool, _as_client, n)
+
+
+@row("recursion", 60)
+def recursion(tasks, calls):
+    """The peers need a worker or a thread for each task that waits, so they get few."""
+    n, value, following = 1, 1, 1
+    while 2 * following - 1 < calls:  # So many calls does fib(n) take.
+        n, value, following = n + 1, following, value + following
+    with Stopwatch() as clock:
+        result = tasks.fibonacci(n)
+    check(result == value)
+    return (2 * following - 1) / clock.seconds
