@@ -23,7 +23,8 @@ def chain(cluster, ns, source, length, fn=lambda x: x + 1):
 
 @pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: np.add(x, 1)], ids=["reader", "any"])
 def test_a_chain_copies_once_each_way_and_never_waits(gpus, ns, fn):
-    if fn.__code__.co_names and not gpus.fetch(on_gpu(gpus, (ns, 0, "fences"), has_fences)):
+    calls_something = bool(fn.__code__.co_names)
+    if calls_something and not gpus.fetch(on_gpu(gpus, (ns, 0, "fences"), has_fences)):
         pytest.skip("under this driver the host waits for kernels that might use streams")
     counts, data = Counts(gpus), np.arange(100_000) + id(fn)  # Equal values would share a copy.
     links = chain(gpus, ns, gpus.put((ns, 0, 0), data), 100, fn)

@@ -21,7 +21,9 @@ from herds_proto.pickling.functions import contents
 from herds_server.devices.interface import Accelerator
 
 # Exact types: the operators of a subclass, as of any other object, could do anything.
-_NUMBERS = frozenset({bool, int, float, complex, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")})
+_NUMBERS: frozenset[type] = frozenset(
+    {bool, int, float, complex, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")}
+)
 # No call and no assignment, except to a local name.
 _ARITHMETIC = (
     *("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_DEREF", "LOAD_GLOBAL", "STORE_FAST"),
