@@ -15,8 +15,9 @@ demo: $(VENV)/.has-herds
 	$(BIN)/python examples/demo.py
 
 ## Run the tests: make test ARGS="-k conveyor"
+JOBS ?= 3
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 ## Run simulated clusters under faults: make chaos FIRST=10000 SEEDS=500
 FIRST ?= 0

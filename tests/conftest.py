@@ -9,6 +9,16 @@ import herds
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _namespaces = itertools.count()
+_SHARE_FIXTURES = {"containers", "launchers", "sparse"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs a whole file, or a whole folder whose files share dear fixtures."""
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in _SHARE_FIXTURES else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
