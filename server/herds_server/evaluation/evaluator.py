@@ -241,7 +241,7 @@ class Evaluator:
             return Failure(Fault(type(error).__name__, message), lasting=False)
         if isinstance(error, Rejected):
             if cause := error.__cause__:
-                return Failure(self._raised(AttemptsFailed, recipe, f": {error}", cause))
+                return Failure(self._raised(AttemptsFailed, recipe, f" {error}", cause))
             message = (
                 f"{self._subject(recipe)} gave no acceptable result: {error}. Check that the "
                 "kernel is deterministic, and see cluster.status() for a PE with many mismatches."
