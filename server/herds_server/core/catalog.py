@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
-from herds_proto.keys import Address, Field, Place, parse
+from herds_proto.keys import Address, Field, Place, pack, parse
 from herds_proto.ops import Selection
 from herds_proto.spans import ascending, overlap, remainder
 
 _CHUNK_ADDRESSES = 2048
+_STRETCH_ADDRESSES = 32 * _CHUNK_ADDRESSES
 
 
 class _Spans:
@@ -110,8 +111,10 @@ class Catalog:
                 for addresses in names.hidden.values() if hidden else ():
                     yield from addresses
 
-    def candidates(self, namespace: Field | None, *, backwards: bool) -> Iterator[list[Address]]:
-        """Chunks of `members`, and of all that is not indexed yet, as they were at this call.
+    def candidates(
+        self, namespace: Field | None, prefix: bytes, *, backwards: bool
+    ) -> Iterator[list[Address]]:
+        """`chunks` of `members`, and of all that is not indexed yet, as they were at this call.
 
         It parses nothing, and so is quick.
         """
@@ -121,8 +124,8 @@ class Catalog:
                 indexed += names.keys
                 indexed += (row[1] for spans in names.spans.values() for row in spans.rows)
         backlog = self._backlog = self._backlog or _Backlog(self.fresh)
-        older = chunks(lambda: indexed, backwards)
-        newer = chunks(lambda: backlog.addresses, backwards)
+        older = chunks(lambda: indexed, prefix, backwards)
+        newer = chunks(lambda: backlog.addresses, prefix, backwards)
         return chain(newer, older) if backwards else chain(older, newer)
 
     def select(self, selection: Selection, *, hidden: bool) -> list[Address]:
@@ -153,11 +156,23 @@ class Catalog:
         self.fresh.clear()
 
 
-def chunks(addresses: Callable[[], list[Address]], backwards: bool) -> Iterator[list[Address]]:
-    """As many addresses as there are now, each chunk cut only when it is needed."""
+def chunks(
+    addresses: Callable[[], list[Address]], prefix: bytes, backwards: bool
+) -> Iterator[list[Address]]:
+    """As many addresses as there are now. A chunk in which none can have the prefix is empty."""
     count, step = len(addresses()), -1 if backwards else 1
-    starts = range(0, count, _CHUNK_ADDRESSES)[::step]
-    return (addresses()[first : min(first + _CHUNK_ADDRESSES, count)][::step] for first in starts)
+
+    def sift(start: int) -> Iterator[list[Address]]:
+        stretch = addresses()[start : min(start + _STRETCH_ADDRESSES, count)]
+        # Searched in long calls, since a running kernel takes the GIL between any two.
+        if prefix not in pack(stretch):
+            yield []
+            return
+        for first in range(0, len(stretch), _CHUNK_ADDRESSES)[::step]:
+            chunk = stretch[first : first + _CHUNK_ADDRESSES][::step]
+            yield chunk if prefix in pack(chunk) else []
+
+    return chain.from_iterable(map(sift, range(0, count, _STRETCH_ADDRESSES)[::step]))
 
 
 def _keys_within(address: Address, place: Place, keys: Mapping[Address, object]) -> list[Address]:

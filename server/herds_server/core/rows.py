@@ -100,18 +100,17 @@ class Rows:
             prefix += pack(request.namespace)
 
         def sift(chunk: list[Address]) -> list[Address]:
-            if prefix not in b"".join(chunk):
-                return []
             if states == {"stored"}:
                 chunk = list(filter(values.__contains__, chunk))
             elif states and "stored" not in states:
                 chunk = list(filterfalse(values.__contains__, chunk))
             return [address for address in chunk if address.startswith(prefix)]
 
-        return _Scan(map(sift, self._candidates(request.namespace, states, request.newest_first)))
+        candidates = self._candidates(request.namespace, prefix, states, request.newest_first)
+        return _Scan(map(sift, candidates))
 
     def _candidates(
-        self, namespace: Field | None, states: set[str], backwards: bool
+        self, namespace: Field | None, prefix: bytes, states: set[str], backwards: bool
     ) -> Iterator[list[Address]]:
         shard, graph = self._shard, self._graph
         # A hidden key's failure is also that of its outputs, which no table lists.
@@ -122,8 +121,8 @@ class Rows:
         elif states and states <= {"scheduled", "running"}:
             tabled = [*graph.queued, *shard.spawning]
         else:
-            return shard.catalog.candidates(namespace, backwards=backwards)
-        return chunks(lambda: tabled, backwards)
+            return shard.catalog.candidates(namespace, prefix, backwards=backwards)
+        return chunks(lambda: tabled, prefix, backwards)
 
     # Making rows
 
