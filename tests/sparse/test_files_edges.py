@@ -46,6 +46,10 @@ def read(cluster, ns, tmp_path):
         ("My small graph\n\nsource;target\n1;2\n;\n2;30\n30;1\n", RING),
         ("Graph,\nleft,right\n1,2\n2,30\nleft,right\n30,1\n", RING),
         ('"target","source"\n"2","1"\n"30", "2"\n"1","30"\n', RING),
+        (",0,1\n0,1,2\n1,2,30\n2,30,1\n", RING),
+        (",0,1,2\n0,1,2,.5\n1,2,30,4\n2,30,1,1.25\n", WEIGHED),
+        ("0,1\nNew York,Zürich\nZürich,NA\nNA,New York\n", TOWNS),
+        ("0\t1\t2\nx\ty\t5\n", {("x", "y"): 5}),
         ("1.0,2.0,\n2.0,3e+01,\n+30,1,\n", RING),
         ("1 2 {}\n2 30 {}\n30 1 {}\n", RING),
         ("src,dst,timestamp\n1,2,9\n2,30,9\n30,1,9\n", RING),
@@ -74,6 +78,11 @@ def test_layouts(read, content, edges):
     assert read(content) == edges
 
 
+def test_what_may_be_pandas_header_is_warned_of(read):
+    with pytest.warns(UserWarning, match="line 1: '0,1' is read as an edge"):
+        assert read("0,1\n5,6\n") == {(0, 1): 1, (5, 6): 1}
+
+
 @pytest.mark.parametrize("codec", [gzip, bz2, lzma])
 def test_compressed(read, codec):
     packed = codec.compress(b"1 2\n2 30\n30 1\n", 1)
@@ -91,6 +100,7 @@ def test_compressed(read, codec):
         ("1 2 3 4\n", {"columns": [2, 1, 4]}, {(2, 1): 4}),
         ("p,q,r\nx,y,4\n", {"columns": ["Q", "p", "r"]}, {("y", "x"): 4}),
         ("0,1\n5,6\n", {"header": True}, {(5, 6): 1}),
+        ("0,1\n5,6\n", {"header": False}, {(0, 1): 1, (5, 6): 1}),
         ("from,to\nx,y\n", {"header": False}, {("from", "to"): 1, ("x", "y"): 1}),
         ("1 01\n", {"ids": "text"}, {("1", "01"): 1}),
         ("1 01\n", {"ids": "integer"}, {(1, 1): 1}),

@@ -15,6 +15,24 @@ from tests.sparse.samples import assert_same, from_edges, random_matrix
 DENSE = np.array([[0, 2, 0], [0, 0, 0], [5, 0, 7]])
 
 
+def test_common_slips_are_named(cluster, ns, tmp_path):
+    for slip in (
+        lambda: sparse.read(ns, "edges.txt", cluster),
+        lambda: sparse.from_scipy(ns, cluster, DENSE),
+        lambda: sparse.open(ns, cluster),
+        lambda: apps.randperm(5, 5),
+    ):
+        with pytest.raises(TypeError, match="first argument is a Cluster"):
+            slip()
+    matrix = sparse.from_scipy(cluster, ns, DENSE)
+    with pytest.raises(TypeError, match="goes on the left"):
+        np.ones(3) @ matrix
+    with pytest.raises(TypeError, match="must be dense"):
+        matrix @ matrix.to_scipy()
+    with pytest.raises(ValueError, match="use to_scipy"):
+        matrix.write(tmp_path / "matrix.npz")
+
+
 def test_each_row_is_a_key(cluster, ns):
     matrix = sparse.from_scipy(cluster, ns, DENSE)
     np.testing.assert_array_equal(cluster.fetch((ns, 2, 0), pe=2), [[0, 2], [5, 7]])

@@ -11,6 +11,7 @@ import itertools
 import re
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -100,6 +101,9 @@ def main() -> None:
     # Unwind as for Ctrl-C, so that a command removes its temporary keys.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.set_int_max_str_digits(0)  # A stored integer may have any length.
+    warnings.showwarning = lambda message, *_, **__: click.echo(
+        f"Warning: {lines(str(message))}", err=True
+    )
     herdsctl(prog_name="herdsctl")
 
 
@@ -125,7 +129,7 @@ def _options_first(command: click.Command, words: list[str]) -> list[str]:
 
 
 def _message(error: Exception) -> str:
-    text, _, remote = str(error).partition("\n\nRemote Traceback")
+    text, _, remote = str(error).partition("\n\nRemote ")
     if frames := re.findall(r'^  File "(.*)", (line \d+, in .*)$', remote, re.MULTILINE):
         text += "\n  at " + ", ".join(frames[-1])
     if isinstance(error, OSError) and error.filename:

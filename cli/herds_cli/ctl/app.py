@@ -110,8 +110,7 @@ def _graph_app(*options: Any, weighted: bool = False) -> Callable[[Command], cli
 
 
 def _on_file(file: Path, algorithm: Callable[[Matrix], Result], **form: Any) -> Result:
-    name = f"herdsctl app {secrets.token_hex(8)}"
-    with connect() as cluster, herds.sparse.files.temporary(cluster, name):
+    with connect() as cluster, herds.sparse.spmd.temporary(cluster, "herdsctl app") as name:
         # Of parallel edges a path takes the shortest, in Matrix Market too.
         graph = herds.sparse.read(cluster, name, file, duplicates="min", **form)
         height, width = graph.shape

@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from herds.sparse.matrix import Matrix
+from herds.sparse.matrix import Matrix, check_matrix
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
 
 
 def check_square(matrix: Matrix) -> Matrix:
-    if not isinstance(matrix, Matrix):
-        raise TypeError(f"a herds.sparse.Matrix is needed here, not {type(matrix).__name__}")
-    height, width = matrix.shape
+    height, width = check_matrix(matrix).shape
     if height != width:
         raise ValueError(f"{matrix.name!r} must be square, but is {height:,} x {width:,}")
     return matrix

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from herds.sparse.spmd import Caller, check_caller
 from herds_proto.errors import ProgramError
 
 if TYPE_CHECKING:
-    from herds import Cluster
     from herds.program.context import ProgramContext
 
 _BATCH_DARTS = 1 << 17
@@ -26,25 +26,24 @@ _BUCKET_DARTS = 1 << 15
 _BUCKETS_MAX = 256  # A dart's bucket is one random byte.
 
 
-def randperm(
-    cluster_or_ctx: Cluster | ProgramContext, n: int, seed: int | None = None
-) -> NDArray[np.int64]:
+def randperm(caller: Caller, n: int, seed: int | None = None) -> NDArray[np.int64]:
     """A permutation of `range(n)`, which the seed and the number of PEs determine.
 
     A client gets all of it. In a program each PE gets a piece of about `n / npes` numbers, and
     the pieces join in rank order.
     """
+    check_caller(caller)
     n = operator.index(n)
     if n < 0:
         raise ValueError(f"n must not be negative, but is {n}")
     if seed is not None and operator.index(seed) < 0:
         raise ValueError(f"seed must not be negative, but is {seed}")
-    if cluster_or_ctx.pe is None:
-        return np.concatenate(cluster_or_ctx.run(randperm, n, seed))
-    ctx = cast("ProgramContext", cluster_or_ctx)
+    if caller.pe is None:
+        return np.concatenate(caller.run(randperm, n, seed))
+    ctx = cast("ProgramContext", caller)
     if len(set(sizes := ctx.allgather(n))) > 1:
         raise ProgramError(f"the ranks called randperm with different n: {sizes}")
-    bits = np.random.PCG64DXSM(np.random.SeedSequence(seed, spawn_key=[cluster_or_ctx.pe]))
+    bits = np.random.PCG64DXSM(np.random.SeedSequence(seed, spawn_key=[caller.pe]))
     return _shuffled(_throw(ctx, n, bits), bits)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import secrets
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -37,6 +36,7 @@ def from_coo(
     integers or text. Entries in one place become their "sum", their "min", or the "first" of them
     in order of rank and position.
     """
+    spmd.check_caller(caller)
     entries = [None if part is None else np.asarray(part) for part in (rows, cols, values)]
     ids = None if labels is None else _as_labels(labels)
     if caller.pe is not None:
@@ -45,21 +45,20 @@ def from_coo(
     if ids is not None:
         spmd.dealt(caller, ids, shape[0], "labels")
     # A program's arguments go whole to every PE, so the shares travel as keys.
-    staging, npes, count = f"sparse staging {secrets.token_hex(8)}", caller.npes, np.size(rows)
-    try:
+    npes, count = caller.npes, np.size(rows)
+    with spmd.temporary(caller, "sparse staging") as staging:
         for pe in range(npes):
             part = slice(count * pe // npes, count * (pe + 1) // npes)
             share = [None if column is None else column[part] for column in entries]
             caller.put((staging, pe, 0), (*share, None if ids is None else ids[pe::npes]))
         return make(caller, name, _build_staged, shape, duplicates, staging)
-    finally:
-        caller.drop(staging)
 
 
 def from_scipy(caller: Caller, name: Name, matrix: Any) -> Matrix:
     """A copy of a SciPy sparse matrix, or of a dense one. In a program every PE passes it whole."""
     from scipy.sparse import coo_array
 
+    spmd.check_caller(caller)
     coo = coo_array(matrix)
     if coo.ndim != 2:
         raise ValueError(f"a matrix has two dimensions, but this has shape {coo.shape}")

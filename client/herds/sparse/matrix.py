@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +29,8 @@ class Matrix:
     A handle that is passed to a program works there, where the methods that make or drop a
     matrix, and `@`, are collective.
     """
+
+    __array_ufunc__ = None  # So that NumPy leaves `x @ A` to this class.
 
     def __init__(self, caller: Caller | None, name: Name, header: Header) -> None:
         self._caller, self._header = caller, header
@@ -121,13 +123,13 @@ class Matrix:
 
     def add(self, name: Name, other: Matrix) -> Matrix:
         """The sum, without entries that are zero. Patterns count as ones."""
-        if self._operand(other).shape != self.shape:
+        if check_matrix(other).shape != self.shape:
             raise ValueError(f"cannot add matrices of shapes {self.shape} and {other.shape}")
         return make(self.caller, name, algebra.add, self, other)
 
     def matmul(self, name: Name, other: Matrix) -> Matrix:
         """The product, without entries that are zero. Patterns count as ones."""
-        if self._operand(other).shape[0] != self.shape[1]:
+        if check_matrix(other).shape[0] != self.shape[1]:
             raise ValueError(f"cannot multiply matrices of shapes {self.shape} and {other.shape}")
         return make(self.caller, name, algebra.matmul, self, other)
 
@@ -135,19 +137,19 @@ class Matrix:
         """The product with a dense vector or matrix. In a program, both are this PE's share."""
         if isinstance(x, Matrix):
             raise TypeError("a product of two matrices needs a name: use A.matmul(name, B)")
+        if hasattr(x, "nnz"):
+            raise TypeError("x must be dense; or store it with from_scipy, and use A.matmul")
         dense = spmd.dealt(self.caller, x, self.shape[1], "x")
         if dense.vector.dtype.kind not in "biufc" or dense.vector.ndim > 2:
             raise TypeError("x must be a vector or a matrix of numbers")
         return spmd.call_dealt(self.caller, algebra.matvec, self, dense)
 
+    def __rmatmul__(self, x: ArrayLike) -> NoReturn:
+        raise TypeError("the matrix goes on the left: for x @ A, use A.transpose(name) @ x")
+
     def drop(self) -> None:
         """Remove the matrix, and all else in its namespace."""
         spmd.call(self.caller, _drop, self.name, self._header)
-
-    def _operand(self, other: Matrix) -> Matrix:
-        if not isinstance(other, Matrix):
-            raise TypeError(f"a herds.sparse.Matrix is needed here, not {type(other).__name__}")
-        return other
 
     def _share(self, pe: int | None) -> range:
         caller = self.caller
@@ -175,8 +177,15 @@ class Matrix:
         return notebook.card(f"herds.sparse.Matrix {self.name!r}", facts)
 
 
+def check_matrix(matrix: Matrix) -> Matrix:
+    if not isinstance(matrix, Matrix):
+        raise TypeError(f"a herds.sparse.Matrix is needed here, not {type(matrix).__name__}")
+    return matrix
+
+
 def open(caller: Caller, name: Name) -> Matrix:
     """The matrix that was stored under `name`, by any client."""
+    spmd.check_caller(caller)
     return Matrix(caller, name, store.read_header(caller, name))
 
 

@@ -6,14 +6,16 @@ share, `whole[pe::npes]`, and a client the whole.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from herds.sparse.rows import Array
-from herds_proto.errors import DuplicateKey, MissingKey, ProgramError
+from herds_proto.errors import DuplicateKey, HerdsError, MissingKey, NodeLost, ProgramError
 
 if TYPE_CHECKING:
     from herds import Cluster
@@ -31,6 +33,12 @@ class Dealt(NamedTuple):
     vector: Array
 
 
+def check_caller(caller: Caller) -> None:
+    if not hasattr(caller, "npes"):
+        kind = type(caller).__name__
+        raise TypeError(f"the first argument is a Cluster or a program's ctx, not {kind}")
+
+
 def call(caller: Caller, collective: Callable[..., T], *args: Any) -> T:
     """`collective(ctx, *args)`, whose result is the same on every PE."""
     return _results(caller, collective, args)[0]
@@ -42,6 +50,7 @@ def call_dealt(caller: Caller, collective: Callable[..., Array], *args: Any) -> 
 
 
 def _results(caller: Caller, collective: Callable[..., T], args: Sequence[Any]) -> list[T]:
+    check_caller(caller)
     if caller.pe is not None:
         return [collective(caller, *(a.vector if type(a) is Dealt else a for a in args))]
     try:
@@ -95,6 +104,22 @@ def once(caller: Caller, act: Callable[[], T]) -> T:
     if caller.pe is None:
         return act()
     return cast(T, agree(cast("ProgramContext", caller), lambda: caller.pe or act())[0])
+
+
+@contextlib.contextmanager
+def temporary(caller: Caller, purpose: str) -> Iterator[str]:
+    """A new namespace, dropped at the end come what may. In a program, PE 0's counts."""
+    namespace = f"{purpose} {secrets.token_hex(8)}"
+    try:
+        yield namespace
+    except BaseException as error:
+        # A second wait for a lost node would be in vain, and the error under way matters more.
+        if not caller.pe and not isinstance(error, NodeLost):
+            with contextlib.suppress(HerdsError):
+                caller.drop(namespace)
+        raise
+    if not caller.pe:
+        caller.drop(namespace)
 
 
 def dealt(caller: Caller, vector: Any, count: int, name: str) -> Dealt:

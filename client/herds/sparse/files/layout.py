@@ -9,6 +9,7 @@ from __future__ import annotations
 import csv
 import itertools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,6 +70,10 @@ def find(file: TextFile, chunk: Chunk, comments: tuple[str, str], options: Optio
     if konect and not names and table.width == 4:
         names = ["source", "target", "weight", "timestamp"]
     used = table.columns(names)
+
+    if table.starts_with_column_numbers() and separator != BLANKS:
+        doubt = f"{quoted(table.rows[0].text)} is read as an edge, but may be pandas' header row"
+        warnings.warn(str(file.error(f"{doubt}; set the `header` option", 1)), stacklevel=2)
 
     plural = "s" * (table.width != 1)
     like = f"{table.width} field{plural}, as on line {table.typical.line}"
@@ -159,9 +164,9 @@ class _Sample:
         self.file = file
         self.options = options
         self.rows = rows
-        self.header = self._named_header()
+        self.header = (self._numbered_header() or self._named_header()) if rows else None
         if self.header:
-            self.rows = rows[rows.index(self.header) + 1 :]
+            self.rows = [row for row in rows if row.line > self.header.line]
         if not self.rows:
             raise file.error("the file holds no edges")
         self.typical = self._typical_row()
@@ -206,6 +211,22 @@ class _Sample:
         ids = [row.cells[end] for row in others for end in used[:2]]
         is_odd = len(set(ids)) < len(ids) or headers.ends(first.cells) is not None
         return is_odd and not any(map(is_number, first.cells))
+
+    def starts_with_column_numbers(self) -> bool:
+        first = self.rows[0]
+        undecided = self.options.header is None and first.line == 1 and len(self.rows) > 1
+        return undecided and lookalikes.are_column_numbers(first.cells)
+
+    def _numbered_header(self) -> Row | None:
+        """`0,1` is no edge if it has a blank before it, or if no other row has a number there."""
+        first, *others = self.rows
+        has_numbers = any(is_number(cell) for row in others for cell in row.cells[:2])
+        if not self.starts_with_column_numbers() or (first.cells[0] and has_numbers):
+            return None
+        names = [""] * (not first.cells[0]) + ["source", "target"]
+        if len(first.cells) == len(names) + 1:
+            names.append("weight")
+        return first._replace(cells=names + first.cells[len(names) :])
 
     def _named_header(self) -> Row | None:
         """A row with names that we know, or that the caller gave, above any row of numbers."""

@@ -28,6 +28,12 @@ def konect_kind(first_comment: str) -> str | None:
     return found[1] if found else None
 
 
+def are_column_numbers(cells: Sequence[str]) -> bool:
+    """pandas' header for columns without names, perhaps after a blank for its index."""
+    numbers = list(cells if cells[0] else cells[1:])
+    return len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
+
+
 def are_times(cells: Sequence[str]) -> bool:
     return all(map(_UNIX_TIME.fullmatch, cells))
 

@@ -6,10 +6,8 @@ when the last line has been read does a program make the matrix of them.
 
 from __future__ import annotations
 
-import contextlib
 import os
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -70,27 +68,12 @@ def read(
     `header` row, whether the `ids` are "integer" or "text", or what the `separator` is. Bad lines
     raise `FormatError`.
     """
+    spmd.check_caller(caller)
     name = herds.KeyRange(name, range(0)).namespace
     options = Options(directed, weighted, duplicates, columns, header, ids, separator, encoding)
-    namespace = f"sparse staging {secrets.token_hex(8)}"
-    with temporary(caller, namespace):
+    with spmd.temporary(caller, "sparse staging") as namespace:
         staged = spmd.once(caller, lambda: _stage(caller, namespace, Path(path), options))
         return make(caller, name, _assemble, staged)
-
-
-@contextlib.contextmanager
-def temporary(caller: Caller, namespace: str) -> Iterator[None]:
-    """Drop the namespace at the end, come what may. In a program, PE 0's namespace counts."""
-    try:
-        yield
-    except BaseException as error:
-        # A second wait for a lost node would be in vain, and the error under way matters more.
-        if not caller.pe and not isinstance(error, herds.NodeLost):
-            with contextlib.suppress(herds.HerdsError):
-                caller.drop(namespace)
-        raise
-    if not caller.pe:
-        caller.drop(namespace)
 
 
 def _stage(caller: Caller, namespace: str, path: Path, options: Options) -> _Staged:

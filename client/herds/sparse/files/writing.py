@@ -26,6 +26,7 @@ _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".xz": functools.partial(lzma.open, mode="wb"),
 }
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_OTHER_FORMATS = {".npy", ".npz", ".mat", ".h5", ".json", ".parquet", ".xlsx", ".zip", ".zst"}
 _FIELDS = {"b": "integer", "i": "integer", "u": "integer", "f": "real", "c": "complex"}
 
 
@@ -37,6 +38,8 @@ def write(matrix: Matrix, path: Path) -> None:
 def _write(matrix: Matrix, runs: list[range], path: Path) -> None:
     compress = _COMPRESSORS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compress else path).suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"a matrix is written as .mtx, .csv or .tsv; for {suffix} use to_scipy()")
     field = "pattern" if matrix.dtype is None else _FIELDS[matrix.dtype.kind]
     is_edge_list = suffix in _SEPARATORS or (matrix.has_labels and suffix not in MARKET_SUFFIXES)
     if is_edge_list and field == "complex":
