@@ -10,6 +10,7 @@ import pytest
 
 import herds
 from herds_proto.notation import spell
+from herds_server.core.catalog import chunks
 from tests.cluster.ctl import Ctl
 
 HOSTILE = '\x1b]0;x\x07[red]\u202e\n"a,b"\x9b'
@@ -99,6 +100,15 @@ def test_a_script_that_exits_while_it_loads(ctl, tmp_path):
     assert "line 2, raised SystemExit" in ctl.error("run", f"{tmp_path}/job.py:job")
 
 
+def test_prints_stay_out_of_results(ctl, cluster, ns, tmp_path):
+    cluster.transform((ns, 0, 0), lambda: print("noise") or 5)
+    cluster.flush()
+    shown = ctl.result("get", f"{ns},0,0")
+    assert shown.stdout == "5\n" and "noise" in shown.stderr
+    (tmp_path / "job.py").write_text("print('loading')\ndef main(ctx): print('noise')")
+    assert ctl.json("run", tmp_path / "job.py") == {"results": [None] * 3}
+
+
 def test_errors(ctl, cluster, ns, tmp_path):
     def divide(x):
         return 1 / x
@@ -108,6 +118,7 @@ def test_errors(ctl, cluster, ns, tmp_path):
     assert "The same key is on PE 2" in ctl.error("get", f"{ns},0,0")
     assert "The same key is on PE 2" in ctl.error("describe", f"{ns},0,0")
     assert "namespace,index,version" in ctl.error("get", "a,b", code=2)
+    assert ".svg" in ctl.error("graph", "a,0,0", "-o", tmp_path / "graph.png", code=2)
     assert "holds no key" in ctl.error("graph", "a,5:5,0")
     assert "PEs 0 to 2" in ctl.error("why", "a,0,0", "--pe", 3)
     assert "gave up" in ctl.error("get", f"{ns},9,0", "--wait", "--timeout", 0.01)
@@ -164,6 +175,15 @@ def test_a_listing_outlasts_a_deletion(cluster, ns):
     first = next(listing)
     cluster.delete((ns, 4999, 0), pe=0)  # This has the node index its keys.
     assert [entry.key.index for entry in (first, *listing)] == list(range(4999))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_search_skips_only_what_cannot_match(backwards):
+    rare = {0, 2047, 2048, 131_072, 199_999}
+    addresses = [b"rare%d" % i if i in rare else b"%d" % i for i in range(200_000)]
+    kept = [a for chunk in chunks(lambda: addresses, b"rare", backwards) for a in chunk]
+    assert len(kept) < 10_000
+    assert [int(a[4:]) for a in kept if a.startswith(b"rare")] == sorted(rare, reverse=backwards)
 
 
 def test_describe_and_transforms(ctl, cluster, ns):

@@ -33,6 +33,7 @@ _FORMATS = {
     "json": _graph_json,
 }
 _SUFFIXES = {".dot": "dot", ".gv": "dot", ".mmd": "mermaid", ".svg": "svg", ".json": "json"}
+_SUFFIXES |= dict.fromkeys((".txt", ""), "tree")
 
 _limit_option = click.option(
     "--limit",
@@ -80,10 +81,10 @@ def graph(
       herdsctl graph total,0,0 --output graph.svg
       herdsctl graph total,0,0 --format dot | dot -Tpng > graph.png
     """
-    implied = _SUFFIXES.get(output.suffix.lower(), "tree") if output else "tree"
+    form = "json" if wants_json() else form or _implied_format(output)
     with connect_to_look() as cluster:
         found = herds.inspection.graph(cluster, key, pe=pe, **sizes)
-    text = _FORMATS["json" if wants_json() else form or implied](found)
+    text = _FORMATS[form](found)
     if output:
         output.write_text(click.unstyle(text) + "\n", encoding="utf-8")
     else:
@@ -91,6 +92,14 @@ def graph(
     if not found.is_complete:
         click.echo("The graph goes on: raise --limit to see the rest.", err=True)
     exit_if_partial(found.missing)
+
+
+def _implied_format(output: Path | None) -> str:
+    suffix = output.suffix.lower() if output else ""
+    if suffix not in _SUFFIXES:
+        known = ", ".join(filter(None, _SUFFIXES))
+        raise click.UsageError(f"give --format, or an output that ends in one of {known}")
+    return _SUFFIXES[suffix]
 
 
 @click.command()

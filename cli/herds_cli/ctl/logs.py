@@ -14,7 +14,7 @@ import click
 import msgspec
 
 from herds_cli.ctl.options import connect_to_look, reading, wants_json
-from herds_cli.ctl.terminal import echo_json, exit_if_partial, printable
+from herds_cli.ctl.terminal import echo_json, exit_if_partial, missing_note
 from herds_proto.errors import HerdsError
 from herds_proto.keys import check_pe
 from herds_proto.monitoring import Line, LogPage, ReadLog
@@ -58,7 +58,7 @@ def logs(ranks: tuple[int, ...], follow: bool, tail: int | None) -> None:
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 for rank in sorted(missing.keys() - named):
-                    click.echo(f"Rank {rank} is missing: {printable(str(missing[rank]))}", err=True)
+                    click.echo(missing_note(rank, missing[rank]), err=True)
                 named = set(missing)
                 time.sleep(_FOLLOW_INTERVAL_S)
                 missing = _show_new(cluster, places)

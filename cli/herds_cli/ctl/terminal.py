@@ -19,6 +19,7 @@ __all__ = [
     "exit_if_partial",
     "json_text",
     "lines",
+    "missing_note",
     "printable",
     "size",
 ]
@@ -73,9 +74,13 @@ def echo_json(data: object) -> None:
     click.echo(json_text(data))
 
 
+def missing_note(rank: int, error: HerdsError) -> str:
+    return f"Rank {rank} is missing: {printable(str(error))}"
+
+
 def exit_if_partial(missing: Mapping[int, HerdsError]) -> None:
     """After showing what the other ranks said: name those that said nothing."""
     for rank, error in sorted(missing.items()):
-        click.echo(f"Rank {rank} is missing: {printable(str(error))}", err=True)
+        click.echo(missing_note(rank, error), err=True)
     if missing:
         raise click.exceptions.Exit(EXIT_PARTIAL)

@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from herds_cli.ctl.options import connect_to_look, reading, wants_json
-from herds_cli.ctl.terminal import columns, echo_json, exit_if_partial, printable, size
+from herds_cli.ctl.terminal import (
+    columns,
+    echo_json,
+    exit_if_partial,
+    missing_note,
+    size,
+)
 from herds_proto.errors import HerdsError, NodeLost
 from herds_proto.monitoring import Sample, TakeSample
 
@@ -67,7 +73,7 @@ def _watch(screens: Iterator[tuple[list[_Row], _Missing]]) -> None:
         live.refresh()
         try:
             for rows, missing in screens:
-                notes = [f"Rank {pe} is missing: {printable(str(e))}" for pe, e in missing.items()]
+                notes = [missing_note(pe, e) for pe, e in missing.items()]
                 live.update(Text("\n".join([_table(rows), *notes]), no_wrap=True), refresh=True)
         except KeyboardInterrupt:
             pass

@@ -15,7 +15,7 @@ import click
 import msgspec
 
 from herds_cli.ctl.options import connect_to_look, peers_option
-from herds_cli.ctl.terminal import exit_if_partial, printable
+from herds_cli.ctl.terminal import counted, exit_if_partial, printable
 from herds_proto.keys import parse
 from herds_proto.monitoring import EVENTS_MAX, Event, Recording, StartTrace, StopTrace
 from herds_proto.notation import spell
@@ -77,7 +77,8 @@ def trace(output: Path, seconds: float, limit: int) -> None:
             for number, event in enumerate(_trace_events(events)):
                 file.write((b",\n" if number else b"\n") + msgspec.json.encode(event))
             file.write(b"\n]}\n")
-        click.echo(f"Wrote {sum(map(len, events.values())):,} events to {printable(str(output))}.")
+        total = counted(sum(map(len, events.values())), "event")
+        click.echo(f"Wrote {total} to {printable(str(output))}.")
     for rank, recording in recordings.items():
         if recording.dropped:
             click.echo(f"Rank {rank} dropped {recording.dropped:,} events over --limit.", err=True)

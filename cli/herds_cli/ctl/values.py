@@ -76,7 +76,8 @@ def get(
 
 
 def _fetch(key: Key | KeyRange, pe: int | None, wait: bool, timeout: float | None) -> Any:
-    with connect_to_act() as cluster:
+    # What kernels print must not mix with the value.
+    with contextlib.redirect_stdout(sys.stderr), connect_to_act() as cluster:
         try:
             return cluster.fetch(key, pe=pe, wait=wait, timeout=timeout)
         except herds.MissingKey as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import runpy
 import subprocess
@@ -53,9 +54,10 @@ def run(target: str, args: tuple[str, ...], timeout: float | None) -> None:
         script = Path(path)
     if not function and not _has_program(script):
         raise click.exceptions.Exit(_run_here(script, args, timeout))
-    program = _load(script, function or "main")
-    with connect() as cluster:
-        results = cluster.run(program, *args, timeout=timeout)
+    with contextlib.redirect_stdout(sys.stderr if wants_json() else sys.stdout):
+        program = _load(script, function or "main")
+        with connect() as cluster:
+            results = cluster.run(program, *args, timeout=timeout)
     if wants_json():
         echo_json({"results": formats.plain(results)})
         return
