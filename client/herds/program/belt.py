@@ -60,8 +60,13 @@ def belt(
     *,
     flush: Callable[[], bool] = lambda: False,
     share: Any = None,
+    awaited: bool = False,
 ) -> Iterator[Belt]:
-    """Collectively open a belt; on exit, wait until every batch on it has been handled."""
+    """Collectively open a belt; on exit, wait until every batch on it has been handled.
+
+    If `awaited`, some rank waits inside the block for each batch or for its answer. Then one
+    barrier proves as much as several waves of counting, and each of those is a trip.
+    """
     with traffic.collective(call):
         traffic.publish()
         with traffic.paused():
@@ -69,7 +74,10 @@ def belt(
         channel = traffic.open(handle, flush)
         yield Belt(traffic, channel, shared)
         traffic.check()
-        _drain(traffic, f"the end of {call}", channel)
+        if awaited:
+            collectives.barrier(traffic, f"the end of {call}")
+        else:
+            _drain(traffic, f"the end of {call}", channel)
         del traffic.channels[channel.id]
         del channel.handle, channel.flush  # They refer back to the belt, and to large arrays.
 

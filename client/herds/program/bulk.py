@@ -53,15 +53,18 @@ def gather(traffic: Traffic, source: ArrayLike, wanted: ArrayLike) -> Array:
     awaited = [deque[Array]() for _ in range(traffic.npes)]
 
     def serve(pe: int, batch: Columns) -> None:
+        nonlocal copied
         if run := _as_run(batch, local):
             whole[pe :: traffic.npes][run[0]] = run[1]
+            copied += len(run[1])
         elif traffic.lane == 1:  # The batch came from a program, not from this handler.
             rows.send(1, pe, [_take(local, _aligned(batch[0]))])
         else:
             _put(out, awaited[pe].popleft(), _aligned(batch[0]))
 
     call = f"gather({describe(layout_of([local]))})"
-    with traffic.paused(), belt(traffic, call, serve, share=(len(local), indices.size)) as rows:
+    share, copied = (len(local), indices.size), 0
+    with traffic.paused(), belt(traffic, call, serve, share=share, awaited=True) as rows:
         lengths = [length for length, _ in rows.shared]
         copies = [_is_words(out) and _is_dense(count, lengths) for _, count in rows.shared]
         whole = np.empty(sum(lengths) * copies[traffic.pe], local.dtype)
@@ -74,6 +77,7 @@ def gather(traffic: Traffic, source: ArrayLike, wanted: ArrayLike) -> Array:
             else:
                 awaited[pe].append(positions.copy())
                 rows.send(0, pe, [slots])
+        traffic.serve_until(lambda: copied == len(whole) and not any(awaited))
     if copies[traffic.pe]:
         _take_all(whole, indices, out, lengths)
     return out.reshape(indices.shape + local.shape[1:])

@@ -110,7 +110,7 @@ class Traffic:
     def hear(self, pe: int, call: str) -> Sequence[memoryview]:
         """What `pe` tells this rank next, which must be from the same call."""
         notes = self._notes[pe]
-        self._serve_until(lambda: notes)
+        self.serve_until(lambda: notes)
         their_call, buffers = notes.popleft()
         if their_call != call:
             raise ProgramError(
@@ -138,7 +138,7 @@ class Traffic:
             if lane:
                 self._inbox[lane].append(_Batch(channel.id, lane, pe, _keep(columns), 0))
             else:
-                self._serve_until(lambda: self._has_room(0))
+                self.serve_until(lambda: self._has_room(0))
                 self._handle(channel, 0, pe, columns)
         else:
             channel.sent += 1
@@ -147,7 +147,7 @@ class Traffic:
             credit = self._credit[pe]
             if not lane and credit[0] <= 0:
                 with meter.waiting_for_credit():
-                    self._serve_until(lambda: credit[0] > 0)
+                    self.serve_until(lambda: credit[0] > 0)
             if credit[lane] > 0:
                 self._transmit(_Batch(channel.id, lane, pe, columns, cost))
             else:
@@ -160,14 +160,14 @@ class Traffic:
         """Return once this rank has nothing left to handle or to send."""
         self._serve_ready()
         while self._flush() or any(self._backlog_bytes):
-            self._serve_until(lambda: not any(self._backlog_bytes))
+            self.serve_until(lambda: not any(self._backlog_bytes))
             self._serve_ready()
 
     def _serve_ready(self) -> None:
         while self._receive(block=False) or self._handle_next():
             pass
 
-    def _serve_until(self, done: Callable[[], object]) -> None:
+    def serve_until(self, done: Callable[[], object]) -> None:
         while not done():
             if not (self._receive(block=False) or self._handle_next() or self._flush()):
                 self._receive(block=True)
