@@ -22,6 +22,8 @@ COMMAND, PARAMETERS, LENGTH_MAX, MASK, FLAGS, VERDICT = 1, 2, 3, 4, 5, 2
 BIND, COPY_NO_PAYLOAD, KEEP_GSO, ACCEPT = 1, 1, 4, 1
 PACKET_ID_OFFSET = 24  # After the two headers, in the first attribute.
 
+TICK_S = 0.0005
+
 
 def message(kind: int, attributes: dict[int, bytes]) -> bytes:
     body = bytes(4)  # Any family, version 0, queue 0.
@@ -48,20 +50,31 @@ def open_queue() -> socket.socket:
 
 
 def hold(queue: socket.socket, seconds: float) -> None:
+    """Waking for each packet would take a tenth of a small machine, so it works in ticks.
+
+    A packet is held for `seconds` from the tick that finds it: never less, and up to a tick more.
+    """
     held: deque[tuple[float, bytes]] = deque()
     while True:
-        select.select([queue], [], [], max(0, held[0][0] - time.monotonic()) if held else None)
-        with contextlib.suppress(BlockingIOError):
-            while notice := queue.recv(4096):
-                if struct.unpack_from("H", notice, 4)[0] != SUBSYSTEM_QUEUE << 8 | PACKET:
-                    raise OSError(-struct.unpack_from("i", notice, 16)[0], "netfilter refused")
-                packet = notice[PACKET_ID_OFFSET : PACKET_ID_OFFSET + 4]
-                held.append((time.monotonic() + seconds, packet))
-        last = None
-        while held and held[0][0] <= time.monotonic():
-            _, last = held.popleft()
-        if last:  # One verdict frees every packet up to this one.
-            queue.send(message(VERDICT_BATCH, {VERDICT: struct.pack("!I", ACCEPT) + last}))
+        if held:
+            time.sleep(min(TICK_S, max(0, held[0][0] - time.monotonic())))
+        else:
+            select.select([queue], [], [])
+        if newest := newest_packet(queue):
+            held.append((time.monotonic() + seconds, newest))
+        while held and held[0][0] <= time.monotonic():  # A verdict frees all up to its packet.
+            verdict = struct.pack("!I", ACCEPT) + held.popleft()[1]
+            queue.send(message(VERDICT_BATCH, {VERDICT: verdict}))
+
+
+def newest_packet(queue: socket.socket) -> bytes | None:
+    notice = None
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            notice = queue.recv(256)
+    if notice and struct.unpack_from("H", notice, 4)[0] != SUBSYSTEM_QUEUE << 8 | PACKET:
+        raise OSError(-struct.unpack_from("i", notice, 16)[0], "netfilter refused")
+    return notice and notice[PACKET_ID_OFFSET : PACKET_ID_OFFSET + 4]
 
 
 if __name__ == "__main__":

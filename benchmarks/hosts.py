@@ -1,11 +1,12 @@
 """Hosts on one machine: network namespaces, each with a veth to the caller's, and no route out.
 
-The caller must be in network and mount namespaces of its own, and all of this goes when they do.
+The caller must have been started under `UNSHARE`, and all of this goes when it ends.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,14 @@ from pathlib import Path
 
 HUB = "10.77.0.1"
 SUBNET = "10.77.0.0/24"
+UNSHARE = ["unshare", "--net", "--mount", *["--map-root-user"] * bool(os.geteuid())]
+
+# What mpirun calls in place of ssh. With a name each, the hosts do not look like one to it.
+_REMOTE_SHELL = """#!/bin/sh
+host=$1
+shift
+exec ip netns exec "$host" unshare --uts sh -c "hostname host-${host##*.} && $*"
+"""
 
 
 def _run(*commands: str) -> None:
@@ -43,6 +52,22 @@ def make_hosts(count: int) -> list[str]:
 
 def on(host: str) -> list[str]:
     return ["ip", "netns", "exec", host]
+
+
+def open_mpi(program: str, scratch: Path) -> list[str]:
+    """The start of a command that reaches the hosts, with TCP between ranks and no core binding."""
+    (shell := scratch / "remote-shell").write_text(_REMOTE_SHELL)
+    shell.chmod(0o700)
+    settings = {
+        "pml": "ob1",
+        "btl": "tcp,self",
+        "btl_tcp_if_include": SUBNET,
+        "oob_tcp_if_include": SUBNET,
+        "plm_rsh_agent": str(shell),
+        "plm_rsh_no_tree_spawn": "1",
+    }
+    options = [word for setting in settings.items() for word in ("--mca", *setting)]
+    return [program, "--bind-to", "none", *options]
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import shlex
 import shutil
 import socket
 import statistics
@@ -31,12 +30,6 @@ PORT = 7400
 SHARE_KEPT_MIN = 0.8
 
 _START_S = 60
-# What mpirun calls in place of ssh. With a name each, the hosts do not look like one to it.
-_REMOTE_SHELL = """#!/bin/sh
-host=$1
-shift
-exec ip netns exec "$host" unshare --uts sh -c "hostname host-${host##*.} && $*"
-"""
 
 
 def parse_options() -> argparse.Namespace:
@@ -80,13 +73,7 @@ def measure_herds(addresses, scratch, rows, options) -> launch.Outcome:
 
 
 def measure_mpi(addresses, scratch, rows, options) -> launch.Outcome:
-    (shell := scratch / "remote-shell").write_text(_REMOTE_SHELL)
-    shell.chmod(0o700)
-    mpirun = shlex.split(
-        "mpiexec --bind-to none --mca pml ob1 --mca btl tcp,self --mca plm_rsh_no_tree_spawn 1 "
-        f"--mca btl_tcp_if_include {hosts.SUBNET} --mca oob_tcp_if_include {hosts.SUBNET}"
-    )
-    mpirun += ["--mca", "plm_rsh_agent", str(shell)]
+    mpirun = hosts.open_mpi("mpiexec", scratch)
     bulk = ["--host", ",".join(addresses), *_module("with_mpi")]
     # With a client as well, ranks that spin while they wait would take each other's cores.
     tasks = ["--mca", "mpi_yield_when_idle", "1", "--host", ",".join(["localhost", *addresses])]
@@ -140,8 +127,7 @@ def shares_kept(rows, direct: report.Outcomes, delayed: report.Outcomes):
 def main() -> int:
     options = parse_options()
     if not options.isolated:
-        unshare = ["unshare", "--net", "--mount", *["--map-root-user"] * bool(os.geteuid())]
-        os.execvp("unshare", [*unshare, sys.executable, *sys.orig_argv[1:], "--isolated"])
+        os.execvp("unshare", [*hosts.UNSHARE, sys.executable, *sys.orig_argv[1:], "--isolated"])
     rows = [
         dataclasses.replace(row, rivals=MPI, must_reach=1, goal=1.5)
         for row in ROWS

@@ -11,6 +11,8 @@ import pytest
 
 from tests.cluster.leftovers import eventually
 
+ROOT = Path(__file__).parents[2]
+
 # Defines a key, says so, and waits to be interrupted.
 WAITING = """
 import time, herds

@@ -4,11 +4,13 @@ import json
 import os
 import pty
 import signal
+import sys
 
 import pytest
 
+from benchmarks import hosts
 from tests.cluster.leftovers import eventually
-from tests.launchers.site import WAITING, finish, require
+from tests.launchers.site import ROOT, WAITING, finish, require
 
 OPEN_MPI, MPICH = "mpirun.openmpi", "mpirun.mpich"
 
@@ -41,22 +43,38 @@ def test_a_script_runs_on_fresh_nodes_and_leaves_only_its_status(site, launcher,
     site.assert_clean()
 
 
-def test_data_survives_a_restart_and_a_job_at_other_addresses(site):
-    site.write(
-        "first.py",
-        "import herds, numpy as np\n"
-        "with herds.connect() as cluster:\n"
-        "    cluster.put(('x', 0, 0), np.arange(1 << 18))\n"
-        "    cluster.transform(('sum', 1, 0), np.sum, [('x', 0, 0)])\n"
-        "    cluster.flush()\n"
-        "    assert herds.inspection.restart(cluster, 1).status.epoch == 2\n",
-    )
-    peers_file = site.directory / "kept" / "peers.yaml"
-    site.run(*launch(OPEN_MPI, "--shared-dir=kept", "first.py"))
-    assert "127.0.0.1:" not in peers_file.read_text()
-    second = launch(MPICH, "--shared-dir=kept", "--interface=lo", "herdsctl", "get", "sum,1,0")
-    assert site.run(*second)[0] == f"{sum(range(1 << 18))}\n"
-    assert peers_file.read_text().count("127.0.0.1:") == 2
+TWO_JOBS = """
+import shlex, subprocess, sys, pathlib
+from benchmarks import hosts
+addresses, mpirun = hosts.make_hosts(2), hosts.open_mpi(sys.argv[1], pathlib.Path.cwd())
+for order, script in (addresses, "define.py"), (addresses[::-1], "fetch.py"):
+    launcher = shlex.join([*mpirun, "--host", ",".join(order)])
+    options = "--shared-dir=kept", "--interface=eth0", f"--launcher={launcher}"
+    subprocess.run(["herdsctl", "launch", *options, script], check=True)
+"""
+DEFINE = """
+import herds, numpy as np
+with herds.connect() as cluster:
+    cluster.put(("x", 0, 0), np.arange(1 << 18))
+    cluster.transform(("sum", 1, 0), np.sum, [("x", 0, 0)])
+    cluster.flush()
+    herds.inspection.restart(cluster, 1)
+"""
+FETCH = """
+import herds, socket
+with herds.connect() as cluster:
+    print(cluster.fetch(("sum", 1, 0)), *cluster.run(lambda ctx: socket.gethostname()))
+"""
+
+
+def test_data_survives_a_restart_and_a_job_on_other_hosts(site):
+    require(OPEN_MPI)
+    site.write("define.py", DEFINE)
+    site.write("fetch.py", FETCH)
+    command = *hosts.UNSHARE, sys.executable, "-c", TWO_JOBS, OPEN_MPI
+    output, _ = site.run(*command, env={"PYTHONPATH": str(ROOT)})
+    assert output == f"{sum(range(1 << 18))} host-3 host-2\n"
+    site.assert_clean()
 
 
 @pytest.mark.parametrize("launcher", [OPEN_MPI, MPICH])

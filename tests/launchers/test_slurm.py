@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.leftovers import eventually
-from tests.launchers.site import WAITING, Site, lacking, require
+from tests.launchers.site import ROOT, WAITING, Site, lacking, require
 
-ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "deploy" / "slurm" / "job.sbatch"
 
 CONFIGURATION = """

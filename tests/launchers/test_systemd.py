@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from herds_cli import node
-from tests.launchers.site import require
+from tests.launchers.site import ROOT, require
 
-UNIT = (Path(__file__).parents[2] / "deploy" / "systemd" / "herds-node@.service").read_text()
+UNIT = (ROOT / "deploy" / "systemd" / "herds-node@.service").read_text()
 
 
 def test_systemd_has_no_complaint(tmp_path):
