@@ -89,8 +89,11 @@ def _remove(
     with contextlib.suppress(OutOfSpace):  # A full disk is what the caller may be mending.
         session.sync()
     session.publish()
-    if session.npes > 1:
-        session.ask_all(ops.Refresh, owners)
+    with Calls(session) as calls:
+        for pe in range(session.npes):
+            if owners != [pe]:  # A node holds no copies of its own keys.
+                calls.ask(pe, ops.Refresh, owners)
+        calls.finish()
     session.raise_refusal()
 
 
