@@ -303,3 +303,9 @@ def test_neither_herds_nor_the_kernel_needs_dask():
     modules = "herds.cluster, herds.tasks.executor, herds.dask_graphs.steps"
     script = f"import sys, {modules}; sys.exit('dask' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_store_that_would_fill_only_a_copy_is_refused(cluster):
+    for size in (4, 400_000):  # Dask makes a key of a large target.
+        with pytest.raises(TypeError, match="only the nodes' copies"):
+            da.store(da.ones(size, chunks=size // 2), np.zeros(size), scheduler=cluster.get)

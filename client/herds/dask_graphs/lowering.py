@@ -8,8 +8,8 @@ from typing import Any
 
 from dask._task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
-from herds.dask_graphs.groups import Graph, Group, Key, postorder
-from herds.dask_graphs.steps import Step, identity
+from herds.dask_graphs.groups import Graph, Group, Key, function_name, postorder
+from herds.dask_graphs.steps import Step, identity, store_chunk
 
 
 def lower(graph: Graph, group: Group) -> tuple[list[Step], list[int]]:
@@ -49,8 +49,9 @@ class _Program:
         if node.has_subgraph():
             return self._inline(scope, *node.args)
         if node.kwargs:
+            function = store_chunk if function_name(node) == _STORE else node.func
             args = [*node.args, *node.kwargs.values()]
-            return self._call(node.func, args, tuple(node.kwargs), scope)
+            return self._call(function, args, tuple(node.kwargs), scope)
         return self._call(node.func, list(node.args), (), scope)
 
     def _inline(
@@ -83,6 +84,7 @@ class _Program:
 
 
 _NODES = (GraphNode, TaskRef)
+_STORE = ("dask.array.core", "load_store_chunk")
 
 
 def _is_node(value: object) -> bool:

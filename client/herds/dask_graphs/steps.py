@@ -48,3 +48,16 @@ class _Literal:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._ref.__reduce__()
+
+
+def store_chunk(chunk: Any, target: Any, *args: Any, **options: Any) -> Any:
+    """Dask's own, but for a target whose copy here would be filled and thrown away."""
+    import numpy as np
+    from dask.array.core import load_store_chunk
+
+    if isinstance(target, np.ndarray) and not getattr(target, "filename", None):
+        raise TypeError(
+            "dask.array.store would fill only the nodes' copies of a NumPy array; "
+            "use target[...] = source.compute()"
+        )
+    return load_store_chunk(chunk, target, *args, **options)
