@@ -51,6 +51,7 @@ def gather(traffic: Traffic, source: ArrayLike, wanted: ArrayLike) -> Array:
     out = np.empty((indices.size, *local.shape[1:]), local.dtype)
     # Each PE answers in order, so the positions that its rows go to need not travel.
     awaited = [deque[Array]() for _ in range(traffic.npes)]
+    copied = 0
 
     def serve(pe: int, batch: Columns) -> None:
         nonlocal copied
@@ -63,7 +64,7 @@ def gather(traffic: Traffic, source: ArrayLike, wanted: ArrayLike) -> Array:
             _put(out, awaited[pe].popleft(), _aligned(batch[0]))
 
     call = f"gather({describe(layout_of([local]))})"
-    share, copied = (len(local), indices.size), 0
+    share = len(local), indices.size
     with traffic.paused(), belt(traffic, call, serve, share=share, awaited=True) as rows:
         lengths = [length for length, _ in rows.shared]
         copies = [_is_words(out) and _is_dense(count, lengths) for _, count in rows.shared]
