@@ -30,6 +30,7 @@ from herds_server.core.plan import Plan
 from herds_server.devices.slot import Slot
 from herds_server.evaluation.evaluator import Evaluator
 from herds_server.facts import node_facts
+from herds_server.lanes import Lanes
 from herds_server.monitoring.monitor import Monitor
 from herds_server.net.discovery import Health, Reflection
 from herds_server.net.files import add_file_service
@@ -41,10 +42,8 @@ from herds_server.storage.durability import Durability
 from herds_server.storage.memory import Spiller
 from herds_server.storage.running import STRIKES_MAX, Running
 from herds_server.tuning import Heap, tune_interpreter
-from herds_server.worker import Worker
 
 _TICK_S = 0.5
-_POLL_S_MIN, _POLL_S_MAX = 0.001, 0.016
 _KEY_BYTES = 500  # What a key may take of the memory limit, since keys cannot spill.
 
 _logger = logging.getLogger(__name__)
@@ -98,8 +97,6 @@ class Node:
         )
         self._streams: list[PeerStream] = []
         self._networks: dict[Session, InsideNetwork] = {}
-        self._lanes: dict[bool, tuple[Worker, Evaluator]] = {}
-        self._polls: dict[Plan, asyncio.TimerHandle] = {}
         self._compaction: asyncio.Future[None] | None = None
         self._turning = False
         self._started_at = self._loop.time()
@@ -168,6 +165,7 @@ class Node:
             node_timeout=config.peers.node_timeout,
             keys_max=self._memory_limit // _KEY_BYTES,
         )
+        self._lanes = Lanes(self._new_evaluator, self._monitor, core.collect, self.turn)
         core.recover(payloads)
         self._files.sweep()
         if culprit := self._running.culprit():
@@ -199,6 +197,8 @@ class Node:
             self._turning = True
             try:
                 self._core.turn()
+                if self._lanes.await_quick_plan():
+                    self._core.turn()
                 if self._files.has_garbage:
                     self._loop.call_soon(self._collect_files)
             finally:
@@ -264,40 +264,12 @@ class Node:
                 self._loop.call_soon(self._stop, None)
 
     def execute(self, plan: Plan) -> None:
-        if plan.errand not in self._lanes:
-            name = "herds-errands" if plan.errand else "herds-kernels"
-            self._lanes[plan.errand] = Worker(name), self._new_evaluator(plan.errand)
-        worker, evaluator = self._lanes[plan.errand]
-        self._monitor.begin_plan(plan, worker, evaluator.context)
-        if len(plan.recipes) > 1:
-            self._polls[plan] = self._loop.call_later(_POLL_S_MIN, self._poll, plan, _POLL_S_MIN)
-        then = partial(self._loop.call_soon_threadsafe, self._finish, plan)
-        worker.submit(plan, partial(evaluator.run, plan), then)  # type: ignore[arg-type]
+        self._lanes.execute(plan)
 
     def interrupt(self, plan: Plan) -> None:
-        worker, _ = self._lanes[plan.errand]
-        if worker.interrupt(plan):  # The abandoned thread keeps its evaluator.
-            self._lanes[plan.errand] = worker, self._new_evaluator(plan.errand)
+        self._lanes.interrupt(plan)
 
     def _new_evaluator(self, errand: bool) -> Evaluator:
         marker = bytearray(len(self._running.marker)) if errand else self._running.marker
         core = self._core
         return Evaluator(core.shard, self._config.npes, self._files, core.tally, marker, self._slot)
-
-    def _poll(self, plan: Plan, delay: float) -> None:
-        """Pick up early outcomes, which would otherwise wait for a slow kernel after them."""
-        fresh = len(plan.outcomes) - plan.collected
-        # Look soon again if kernels take about that long, and seldom if much less or much more.
-        delay = _POLL_S_MIN if 0 < fresh < 64 else min(2 * delay, _POLL_S_MAX)
-        self._polls[plan] = self._loop.call_later(delay, self._poll, plan, delay)
-        if fresh:
-            self._core.collect(plan)
-            self.turn()
-
-    def _finish(self, plan: Plan) -> None:
-        if poll := self._polls.pop(plan, None):
-            poll.cancel()
-        plan.finished = True
-        self._monitor.end_plan(plan)
-        self._core.collect(plan)
-        self.turn()
