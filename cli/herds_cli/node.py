@@ -100,8 +100,10 @@ _OPEN_FILES_MAX = 1 << 20
     metavar="HOST",
     help="Listen for Prometheus on this address.",
 )
-# For `herds.local`: the data need not outlive the cluster; where to say why a start failed.
+# For `herds.local`: the data need not outlive the cluster; the terminal is its owner's; where to
+# say why a start failed.
 @click.option("--scratch", is_flag=True, hidden=True)
+@click.option("--quiet", is_flag=True, hidden=True)
 @click.option("--failure-file", type=Path, hidden=True)
 # For `herdsctl launch`: how it tells this job's roster from an earlier one.
 @click.option("--ticket", default=lambda: secrets.token_hex(16), hidden=True)
@@ -119,6 +121,7 @@ def main(
     metrics_port: int | None,
     metrics_host: str,
     scratch: bool,
+    quiet: bool,
     failure_file: Path | None,
 ) -> None:
     """Run one node of a HERDS cluster, until SIGTERM or SIGINT."""
@@ -158,6 +161,7 @@ def main(
                 device=device,
                 has_own_gpus=bool(roster and roster.has_own_gpus(rank)),
                 scratch=scratch,
+                quiet=quiet,
                 nodes_on_host=nodes_on_host,
                 metrics_host=metrics_host,
                 metrics_port=metrics_port,

@@ -91,7 +91,7 @@ class LocalNodes:
         self._socket_dir = self._run_dir
         self.peers_file = self._run_dir / "peers.yaml"
 
-        options = [f"--peers={self.peers_file}"]
+        options = [f"--peers={self.peers_file}", "--quiet"]
         options.append("--scratch" if data_dir is None else f"--data-dir={data_dir}")
         if memory_limit is not None:
             options.append(f"--memory-limit={memory_limit}")

@@ -16,6 +16,7 @@ class NodeConfig:
     bind: str | None = None
     memory_limit: int | None = None  # In bytes; by default, this node's share of the host.
     scratch: bool = False  # The data need not outlive the machine, so nothing is synced.
+    quiet: bool = False  # Only warnings go to standard error.
     nodes_on_host: int = 1
     command: tuple[str, ...] = ()  # How it restarts itself. Empty if a supervisor does that.
     device: str = "auto"

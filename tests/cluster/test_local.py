@@ -244,3 +244,9 @@ def test_nodes_do_not_outlive_a_killed_supervisor(owner):
     eventually(lambda: all(map(is_gone, footprint.nodes)))
     process.communicate("\n")
     assert footprint.is_gone()
+
+
+def test_nodes_that_keep_their_data_start_without_a_word(tmp_path, capfd):
+    with herds.local(2, data_dir=tmp_path) as cluster:
+        cluster.put(("x", 0, 0), 1)
+    assert capfd.readouterr() == ("", "")

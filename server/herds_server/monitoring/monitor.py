@@ -32,7 +32,7 @@ class Monitor:
 
     def __init__(self, config: NodeConfig, turn: Callable[[], None]) -> None:
         self._config = config
-        self._logbook = configure_logging(config.rank, quiet=config.scratch)
+        self._logbook = configure_logging(config.rank, quiet=config.quiet)
         # A supervised node shares its owner's terminal, where the caller shows the output.
         self._output = UserOutput(
             config.rank, self._logbook, self._jobs, turn, console=bool(config.command)
