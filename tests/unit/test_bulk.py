@@ -151,3 +151,17 @@ def test_dealing_without_division_is_exact_for_huge_indices(npes):
     assert loops.deal(indices, 0, lengths, slots, positions, fill) == (len(indices), -1)
     for pe in range(npes):
         assert np.array_equal(slots[pe, :12] * npes + pe, indices[positions[pe, :12]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx, masked: ctx.exchange(0, masked),
+        lambda ctx, masked: ctx.gather(masked, [0]),
+        lambda ctx, masked: ctx.gather(np.arange(3), masked),
+        lambda ctx, masked: ctx.scatter_add(np.arange(3), [0, 1], masked),
+    ],
+)
+def test_a_mask_is_never_dropped_in_silence(call):
+    with pytest.raises(TypeError, match="would lose its mask"):
+        run(1, lambda ctx: call(ctx, np.ma.array([1, 2], mask=[False, True])))

@@ -18,6 +18,7 @@ from herds.program.columns import (
     integers,
     layout_of,
     row_bytes,
+    unmasked,
 )
 from herds.program.traffic import Traffic
 
@@ -175,7 +176,7 @@ def _table(local: Array) -> Array:
 
 def _addends(addends: ArrayLike, indices: Array, local: Array) -> tuple[Array, bool]:
     """The rows to add, in `local`'s dtype, and whether there is just one for all indices."""
-    values = np.asarray(addends)
+    values = unmasked(addends, "values")
     weak = addends if isinstance(addends, int | float | complex) else values
     if values.size and not np.can_cast(np.result_type(local, weak), local.dtype, "same_kind"):
         raise TypeError(f"cannot add {values.dtype} values into an array of {local.dtype}")

@@ -18,15 +18,21 @@ Layout: TypeAlias = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]  # Dtypes 
 _SCAN_NPES_MAX = 8  # Up to here, one vectorised scan per PE beats a radix sort.
 
 
+def unmasked(value: ArrayLike, name: str) -> Array:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):  # Spares importing `numpy.ma`.
+        raise TypeError(f"{name} would lose its mask; use .filled(), or send the mask beside it")
+    return np.asarray(value)
+
+
 def fixed_width(value: ArrayLike, name: str) -> Array:
-    array = np.asarray(value)
+    array = unmasked(value, name)
     if array.dtype.hasobject:
         raise TypeError(f"{name} must have a fixed-width dtype, not {array.dtype}")
     return array
 
 
 def integers(value: ArrayLike, name: str) -> Array:
-    array = np.asarray(value)
+    array = unmasked(value, name)
     if array.dtype.kind not in "iu" and array.size:  # An empty list has no say in its dtype.
         raise TypeError(f"{name} must be integers, not {array.dtype}")
     return array
