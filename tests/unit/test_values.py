@@ -130,7 +130,9 @@ def test_renaming_a_thawed_records_fields_changes_no_other():
     assert thaw(stored).dtype.names == ("a",)
 
 
-@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: {"k": [v]}, Box], ids=repr)
+@pytest.mark.parametrize(
+    "wrap", [lambda v: v, lambda v: {"k": [v]}, Box], ids=["bare", "in", "box"]
+)
 @pytest.mark.parametrize("kind", ["bytes", "array", "stepped"])
 def test_freezing_makes_no_copy_in_memory(wrap, kind):
     size = 32 << 20
