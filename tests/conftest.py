@@ -21,9 +21,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
-    """Three real nodes, shared by every test that leaves them running."""
+    """Three real nodes, shared by those tests of a file that leave them running."""
     with herds.local(3) as shared:
         yield shared
 

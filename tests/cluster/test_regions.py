@@ -38,7 +38,7 @@ def test_a_region_evaluates_what_a_kernel_with_several_outputs_spawned(cluster, 
 
 def test_regions_nest(cluster, ns):
     with cluster.comm_region():
-        outer = cluster.transform((ns, 0, 0), int)
+        outer = cluster.transform((ns, 0, 0), int, [cluster.put((ns, 0, 1), 1)])  # So it waits.
         with cluster.comm_region():
             inner = cluster.transform((ns, 1, 0), int)
         assert [cluster.inspect(ref).state for ref in (outer, inner)] == ["lazy", "stored"]

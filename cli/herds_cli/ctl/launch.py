@@ -78,7 +78,7 @@ def launch(
             shared_dir = Path(tempfile.mkdtemp(prefix="herds-job-", dir="."))
             cleanup.callback(shutil.rmtree, shared_dir, ignore_errors=True)
             (shared_dir / "peers.yaml").write_text("copies: 1\n")
-            start.append("--scratch")
+            start += ["--scratch", "--quiet"]
         status = run_job(start, shared_dir.absolute(), command)
     raise click.exceptions.Exit(status)
 
