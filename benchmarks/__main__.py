@@ -20,7 +20,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, metavar="ROW", help=", ".join(names))
     add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    add("--repeats", type=int, default=5, help="samples per row, after one warm-up (default 5)")
+    add("--repeats", type=int, default=5, help="samples per row, after warming up (default 5)")
     add("--scale", type=float, default=1, help="multiply every size, as for a quick try")
     add("--pes", type=int, default=NPES, help=f"PEs or workers (default {NPES})")
     add("--durable", action="store_true", help="HERDS as deployed: TLS, fsync and two copies")

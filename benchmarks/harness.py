@@ -13,6 +13,9 @@ from typing import Any
 # Takes the system's handle and a size; does the work once, checks it, and returns one sample.
 Workload = Callable[[Any, int], float]
 
+# An object store is several times slower until it has touched the pages that it goes on to reuse.
+_WARM_UPS = {"large-in": 10, "large-out": 10}
+
 
 class WrongResult(Exception):
     pass
@@ -74,7 +77,8 @@ class Suite:
                 continue
             size = max(2, round(full_size * job.scale))
             try:
-                _warm_up, *samples = (workload(handle, size) for _ in range(1 + job.repeats))
+                warm_ups = _WARM_UPS.get(name, 1)
+                samples = [workload(handle, size) for _ in range(warm_ups + job.repeats)][warm_ups:]
             except Exception:
                 traceback.print_exc()
                 on_failure()

@@ -93,7 +93,8 @@ class Graph:
         watchers.update(fresh)
         demand.pending.update(fresh)
         self.relay.claim(demand, addresses)
-        self._offer(demand, stored)
+        if stored or not absent:
+            self._offer(demand, stored)
         if self._shard.blocks:
             self._run_errands(absent)
         self.demand(absent)
