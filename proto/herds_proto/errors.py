@@ -15,6 +15,8 @@ _CAUSE_BYTES_MAX = 1 << 20
 class HerdsError(Exception):
     """The base of every error below."""
 
+    origin = b""  # See `Fault`.
+
 
 class MissingKey(HerdsError):
     """A key that is needed has not been defined."""
@@ -91,6 +93,7 @@ class Fault(Struct, array_like=True, frozen=True):
     kind: str
     message: str
     cause: bytes = b""  # The user's exception, pickled.
+    origin: bytes = b""  # The address of the key that keeps this failure, if one does.
 
     @classmethod
     def of(cls, error: HerdsError) -> Fault:
@@ -112,6 +115,8 @@ class Fault(Struct, array_like=True, frozen=True):
 
     def error(self) -> HerdsError:
         error = _KINDS.get(self.kind, HerdsError)(self.message)
+        if self.origin:
+            error.origin = self.origin
         if self.cause:
             with contextlib.suppress(Exception):  # Many exceptions pickle but do not load.
                 error.__cause__ = pickle.loads(self.cause)

@@ -24,6 +24,10 @@ def test_the_promises_hold():
     assert totals["acknowledged"] > 2000
 
 
+def test_a_mended_keys_old_failure_that_takes_the_long_way_fails_no_region():
+    assert run_seed(792)["acknowledged"]
+
+
 def test_a_seed_replays_exactly_whatever_the_hash_seed():
     code = "from tests.sim.chaos import run_seed; print([run_seed(s) for s in range(10)])"
     there = subprocess.run(

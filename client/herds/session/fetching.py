@@ -50,14 +50,18 @@ def _values(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[
         if pe not in wanted:
             calls.ask(pe, ops.Ping)
     confirmed = None if unapplied else setbacks
+    asked_again = False
     while True:
         try:
             return _ask(calls, wanted, wait)
-        except (TransformError, ValidationFailed):
+        except (TransformError, ValidationFailed) as error:
             calls.start_over()
             before, confirmed = confirmed, session.reconfirm(calls.seconds_left)
-            if confirmed == before:
+            if confirmed == before and not (
+                asked_again and session.is_mended(error.origin, calls.seconds_left)
+            ):
                 raise
+            asked_again = True
 
 
 def _ask(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[int, list[Stored]]:

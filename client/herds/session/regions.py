@@ -42,6 +42,7 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
         def finish() -> Stall | None:
             """Ask again for what may have met the old failure of a key that we defined anew."""
             nonlocal confirmed
+            asked_again = False
             while True:
                 # Not sooner, or a new demand could join an old one whose failure is on its way.
                 stall = finish_or_stall(calls)
@@ -49,8 +50,10 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
                 if not doubtful:
                     return stall
                 before, confirmed = confirmed, session.reconfirm()
-                if confirmed == before:
+                origin = faults[doubtful[0]].origin  # Of the one that would be raised.
+                if confirmed == before and not (asked_again and session.is_mended(origin)):
                     return stall
+                asked_again = True
                 for address in doubtful:
                     del faults[address]
                 ask(by_owner(doubtful))

@@ -173,7 +173,7 @@ class Scheduler:
             case Failure(fault, lasting):
                 self._trials.finish([address])
                 if lasting and address in shard.recipes:
-                    shard.fail(address, fault)
+                    fault = shard.fail(address, fault)
                 else:
                     self._doomed[address] = fault
                     if address in shard.recipes:

@@ -299,6 +299,7 @@ class Shard:
 
     def fail(self, address: Address, fault: Fault) -> Fault:
         if address in self.recipes:
+            fault = Fault(fault.kind, fault.message, fault.cause, origin=address)
             self._write(Failed(address, fault))
         return fault
 
