@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from herds.session.calls import Calls
 from herds.session.diagnosis import finish_or_stall
+from herds.session.doubt import Doubt
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.errors import HerdsError, NodeLost, Timeout, TransformError, ValidationFailed
@@ -49,19 +50,14 @@ def _values(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[
     for pe in unapplied:
         if pe not in wanted:
             calls.ask(pe, ops.Ping)
-    confirmed = None if unapplied else setbacks
-    asked_again = False
+    doubt = Doubt(calls, None if unapplied else setbacks)
     while True:
         try:
             return _ask(calls, wanted, wait)
         except (TransformError, ValidationFailed) as error:
             calls.start_over()
-            before, confirmed = confirmed, session.reconfirm(calls.seconds_left)
-            if confirmed == before and not (
-                asked_again and session.is_mended(error.origin, calls.seconds_left)
-            ):
+            if not doubt.remains(error.origin):
                 raise
-            asked_again = True
 
 
 def _ask(calls: Calls, wanted: dict[int, list[Address]], wait: bool) -> dict[int, list[Stored]]:

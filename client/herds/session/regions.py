@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from herds.session.calls import Calls
 from herds.session.diagnosis import Stall, finish_or_stall
+from herds.session.doubt import Doubt
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.errors import Fault
@@ -31,8 +32,8 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
     faults: dict[Address, Fault] = {}
     children: set[Address] = set()
     setbacks, hasty = session.setbacks(), session.unapplied()
-    confirmed = None if hasty else setbacks
     with Calls(session) as calls:
+        doubt = Doubt(calls, None if hasty else setbacks)
 
         def ask(keys: Region) -> None:
             for pe, addresses in keys.items():
@@ -41,19 +42,13 @@ def settle(session: Session, region: Region, agree: Agree) -> None:
 
         def finish() -> Stall | None:
             """Ask again for what may have met the old failure of a key that we defined anew."""
-            nonlocal confirmed
-            asked_again = False
+            doubt.has_asked_again = False
             while True:
                 # Not sooner, or a new demand could join an old one whose failure is on its way.
                 stall = finish_or_stall(calls)
                 doubtful = [a for a, fault in faults.items() if fault.kind != "NodeLost"]
-                if not doubtful:
+                if not (doubtful and doubt.remains(faults[doubtful[0]].origin)):
                     return stall
-                before, confirmed = confirmed, session.reconfirm()
-                origin = faults[doubtful[0]].origin  # Of the one that would be raised.
-                if confirmed == before and not (asked_again and session.is_mended(origin)):
-                    return stall
-                asked_again = True
                 for address in doubtful:
                     del faults[address]
                 ask(by_owner(doubtful))

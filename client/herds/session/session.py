@@ -13,7 +13,6 @@ from herds.session.calls import Calls
 from herds.session.line import Inbox, Line
 from herds_proto import ops
 from herds_proto.errors import Fault, HerdsError
-from herds_proto.keys import owner
 from herds_proto.link.window import PACKET_BYTES
 from herds_proto.meter import meter
 from herds_proto.monitoring import Output
@@ -225,15 +224,6 @@ class Session:
                 calls.finish()
             if setbacks == self.setbacks():
                 return setbacks
-
-    def is_mended(self, origin: bytes, timeout: float | None = None) -> bool:
-        """Whether a key has lost the failure that it passed on, which may still be travelling."""
-        if not origin or self.line(pe := owner(origin)).is_lost:
-            return False
-        with Calls(self, timeout) as calls:
-            call = calls.ask(pe, ops.Inspect, [origin])
-            calls.finish()
-            return bool(calls.answers[call][0]["state"] != "failed")
 
     def _undurable(self) -> list[int]:
         return [
