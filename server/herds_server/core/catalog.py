@@ -2,6 +2,8 @@
 
 Only deletions, listings and blocks need such searches. So an address is added by appending it to
 `fresh`, and is parsed and indexed by the first search that follows, if there ever is one.
+
+Each member has a note, which is the member itself unless its owner has filed another.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from herds_proto.keys import Address, Field, Place, pack, parse
 from herds_proto.ops import Selection
@@ -24,6 +27,7 @@ class _Spans:
 
     def __init__(self) -> None:
         self.rows: list[tuple[int, Address, range]] = []
+        self.notes: dict[Address, Any] = {}
         self._reach = 0
 
     def add(self, address: Address, span: range) -> None:
@@ -37,6 +41,7 @@ class _Spans:
         position = bisect.bisect_left(self.rows, (span.start, address))
         if position < len(self.rows) and self.rows[position][1] == address:
             del self.rows[position]
+        self.notes.pop(address, None)
 
     def overlapping(self, span: range) -> list[Address]:
         first = bisect.bisect_left(self.rows, (span.start - self._reach,))
@@ -46,8 +51,8 @@ class _Spans:
 
 class _Namespace:
     def __init__(self) -> None:
-        self.keys: dict[Address, None] = {}
-        self.hidden: dict[Address, dict[Address, None]] = {}  # By the key they belong to.
+        self.keys: dict[Address, Any] = {}
+        self.hidden: dict[Address, dict[Address, Any]] = {}  # By the key they belong to.
         self.spans: dict[tuple[int, Field], _Spans] = {}
 
 
@@ -66,6 +71,34 @@ class Catalog:
 
     def __bool__(self) -> bool:
         return bool(self.fresh or self._namespaces)
+
+    def file(self, address: Address) -> dict[Address, Any]:
+        """The table in which to enter a note for `address`, which makes that a member."""
+        place = parse(address)
+        if (names := self._namespaces.get(place.namespace)) is None:
+            names = self._namespaces[place.namespace] = _Namespace()
+        if place.tag:
+            return names.hidden.setdefault(place.visible, {})
+        if type(place.index) is not tuple:
+            return names.keys
+        if not place.indices:
+            return {}
+        spans = names.spans.setdefault((place.pe, place.version), _Spans())
+        spans.add(address, ascending(place.indices))
+        return spans.notes
+
+    def note(self, address: Address) -> Any:
+        """`None` unless it is a member."""
+        self._index()
+        place = parse(address)
+        if (names := self._namespaces.get(place.namespace)) is None:
+            return None
+        if place.tag:
+            return names.hidden.get(place.visible, {}).get(address)
+        if type(place.index) is not tuple:
+            return names.keys.get(address)
+        spans = names.spans.get((place.pe, place.version))
+        return spans.notes.get(address) if spans else None
 
     def discard(self, address: Address) -> None:
         self._index()
@@ -141,16 +174,7 @@ class Catalog:
         if not self.fresh:
             return
         for address in self.fresh:
-            place = parse(address)
-            if (names := self._namespaces.get(place.namespace)) is None:
-                names = self._namespaces[place.namespace] = _Namespace()
-            if place.tag:
-                names.hidden.setdefault(place.visible, {})[address] = None
-            elif type(place.index) is not tuple:
-                names.keys[address] = None
-            elif place.indices:
-                spans = names.spans.setdefault((place.pe, place.version), _Spans())
-                spans.add(address, ascending(place.indices))
+            self.file(address)[address] = address
         if self._backlog:
             self._backlog.addresses, self._backlog = self.fresh.copy(), None
         self.fresh.clear()

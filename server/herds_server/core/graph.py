@@ -143,7 +143,7 @@ class Graph:
             if item in values or item in queued or item in blocked:
                 continue
             recipe = recipes.get(item)
-            if recipe is None or not plain or recipe.options is not None:
+            if type(recipe) is not Transform or not plain or recipe.options is not None:
                 recipe = self._resolve(item, failed)
                 if recipe is None:
                     continue
@@ -236,7 +236,7 @@ class Graph:
             return None
         if target := shard.forwards.get(address):
             return Transform(address, Builtin.ALIAS, (target,))
-        if recipe := shard.recipes.get(address):
+        if recipe := shard.recipes.of(address):
             return self._trials.detour(recipe)
         if not shard.owns(address) and 0 <= parse(address).pe < self._npes:
             self.pulling.add(address)

@@ -40,12 +40,12 @@ class Inspection:
             if view is None:
                 return KeyInfo("undefined")
             address = next((s for s in view.inputs if s not in shard.values), view.inputs[0])
-        recipe, fault = shard.recipes.get(address), shard.failures.get(address)
+        recipe, fault = shard.recipes.of(address), shard.failures.get(address)
         state = state_of(shard, self._graph, address)
         if recipe and recipe.code == ops.Builtin.PICK and recipe.inputs[0] in shard.recipes:
             # One of several outputs: the kernel, and its failure, are the hidden joint key's.
             joint = recipe.inputs[0]
-            recipe, fault = shard.recipes[joint], fault or shard.failures.get(joint)
+            recipe, fault = shard.recipes.of(joint), fault or shard.failures.get(joint)
             state = "failed" if fault else state
         return KeyInfo(
             state,
@@ -64,7 +64,7 @@ class Inspection:
         for address in addresses:
             found[address] = None
             # The work may be on the blocks that hold it, or on the kernel of several outputs.
-            if (recipe := shard.recipes.get(address)) and recipe.code == ops.Builtin.PICK:
+            if (recipe := shard.recipes.of(address)) and recipe.code == ops.Builtin.PICK:
                 found[recipe.inputs[0]] = None
             elif not recipe and (view := shard.view(address)):
                 found |= dict.fromkeys(view.inputs)

@@ -52,7 +52,7 @@ def affected(shard: Shard, selection: Selection) -> list[Survivor]:
     survivors = [Survivor(reader, sources, []) for reader, sources in reads.items()]
     for address in shard.catalog.select(selection, hidden=False) if shard.blocks else ():
         if rest := selected.rest(address):
-            recipe = shard.recipes.get(address)
+            recipe = shard.recipes.of(address)
             read = [s for span in rest for s in narrowed(recipe, span).inputs] if recipe else []
             survivors.append(Survivor(address, list(filter(selected.touches, read)), rest))
     return survivors

@@ -138,11 +138,11 @@ class Rows:
 
     def _row(self, address: Address, running: Address | None) -> Row:
         shard = self._shard
-        recipe = shard.recipes.get(address)
+        recipe = shard.recipes.of(address)
         if recipe is None:
             return self._row_without_recipe(address, running)
         state = self._state(address, running)
-        if recipe.code == Builtin.PICK and (joint := shard.recipes.get(recipe.inputs[0])):
+        if recipe.code == Builtin.PICK and (joint := shard.recipes.of(recipe.inputs[0])):
             # One of several outputs: the kernel, and its fate, are the hidden joint key's.
             recipe, shared = joint, self._state(joint.out, running)
             state = shared if shared in ("failed", "running") else state

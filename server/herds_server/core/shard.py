@@ -21,6 +21,7 @@ from herds_proto.values import Large, Stored, is_canonical, same
 from herds_server.core.catalog import Catalog
 from herds_server.core.dependents import Dependents
 from herds_server.core.paging import weight
+from herds_server.core.recipes import Recipes
 from herds_server.core.records import (
     Erased,
     Failed,
@@ -45,7 +46,7 @@ class Shard:
         # Beside the own keys' values, this holds copies of other PEs' and transient ones.
         self.values: dict[Address, Stored] = {}
         self.transient: set[Address] = set()  # Views into blocks, and ballots.
-        self.recipes: dict[Address, Transform] = {}
+        self.recipes = Recipes()
         self.failures: dict[Address, Fault] = {}  # Keys whose own kernel failed.
         self.barren: set[Address] = set()  # May be defined anew, yet are worth another try.
         self.spawning: dict[Address, Spawning] = {}
@@ -56,7 +57,7 @@ class Shard:
         self.codes: dict[int, Upload] = {code: Upload(code, n, None) for code, n in _builtins()}
         self.names: dict[str, Name] = {}
         self.catalog = Catalog()
-        self.dependents = Dependents(self._sources_of)
+        self.dependents = Dependents(self._sources_of, self.catalog)
         self.key_count = 0
         self.blocks: dict[Address, tuple[Field, Field]] = {}  # Each one's namespace and version.
         self.has_residents = False  # Set by the evaluator, before it first uses a device.
@@ -250,8 +251,8 @@ class Shard:
 
     def lazy_pieces(self, block: Address, spans: list[Address]) -> list[Transform]:
         """Recipes for parts of a block that has no value."""
-        recipe = self.recipes[block]
-        if recipe.options is None or block in self.witnessed:
+        recipe = self.recipes.of(block)
+        if recipe is None or recipe.options is None or block in self.witnessed:
             raise HerdsError(
                 f"the value of {describe(block)} was lost, so these keys can only be deleted or "
                 "defined anew all together."
@@ -261,12 +262,13 @@ class Shard:
     def _is_replaceable(self, address: Address) -> bool:
         if address in self.values or address in self.witnessed:
             return False
-        recipe = self.recipes[address]
-        kernel = recipe.inputs[0] if recipe.code == Builtin.PICK and recipe.inputs else address
+        kernel = address
+        if (recipe := self.recipes.of(address)) and recipe.code == Builtin.PICK and recipe.inputs:
+            kernel = recipe.inputs[0]
         return address in self.barren or kernel in self.failures
 
     def _repeats(self, new: Put | Transform) -> bool:
-        old = self.recipes.get(new.out)
+        old = self.recipes.of(new.out)
         if isinstance(new, Put):
             return old is None and same(self.values[new.out], new.value)
         return (
@@ -295,6 +297,7 @@ class Shard:
             results = {a: value for a, value in results.items() if not residents_in(value)}
         if results:
             self.records.append(Results(results))
+            self.recipes.shelve(results)
         return diverged
 
     def fail(self, address: Address, fault: Fault) -> Fault:
@@ -371,7 +374,7 @@ class Shard:
         self.key_count -= 1
 
     def _sources_of(self, address: Address) -> tuple[Address, ...]:
-        inputs = self.recipes[address].inputs
+        inputs = recipe.inputs if (recipe := self.recipes.of(address)) else ()
         return (*inputs, self.forwards[address]) if address in self.forwards else inputs
 
     # The journal
@@ -388,6 +391,7 @@ class Shard:
                 self._insert(record)
             case Results():
                 self.values.update(record.values)
+                self.recipes.shelve(record.values)
             case Upload():
                 self.codes[record.code] = record
             case Name():

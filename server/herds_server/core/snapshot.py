@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from herds_proto.errors import Fault, HerdsError
 from herds_proto.keys import Address, describe
 from herds_proto.ops import Builtin, Put, Transform
 from herds_proto.values import Large, Stored
 from herds_server.core.paging import larges_in, pages, weight
+from herds_server.core.recipes import Recipes
 from herds_server.core.records import Failed, Landed, Record, Results
 from herds_server.core.residents import residents_in
 from herds_server.core.shard import Shard
 
 _BUILTIN_IDS_END = 1000
+_UNPACKED_MAX = 4096
 
 
 def snapshot(shard: Shard, pinned_codes: set[int]) -> Iterator[list[Record]]:
@@ -35,18 +38,20 @@ def snapshot(shard: Shard, pinned_codes: set[int]) -> Iterator[list[Record]]:
         values.pop(address, None)
     if shard.has_residents:
         values = {a: value for a, value in values.items() if not residents_in(value)}
-    return _records(shard, first, shard.recipes.copy(), values, last)
+    return _records(shard, first, Recipes(shard.recipes), values, last)
 
 
 def _records(
     shard: Shard,
     first: list[Record],
-    recipes: dict[Address, Transform],
+    recipes: Recipes,
     values: dict[Address, Stored],
     last: list[Record],
 ) -> Iterator[list[Record]]:
     yield from _paged(first)
-    yield from _paged(list(recipes.values()))
+    unpacked = filter(None, map(recipes.of, recipes))
+    while run := list[Record](islice(unpacked, _UNPACKED_MAX)):
+        yield from _paged(run)
     addresses = list(values)
     for page, _ in pages(list(values.values())):
         records: list[Record] = [Results({a: values[a] for a in addresses[page] if a in recipes})]
@@ -72,7 +77,7 @@ def _record_weight(record: Record) -> int:
 def _forget_unused_code(shard: Shard, pinned: set[int]) -> None:
     nested = (d for spawning in shard.spawning.values() for d in spawning.definitions)
     used = pinned | {name.code for name in shard.names.values()}
-    used |= codes_of([*shard.recipes.values(), *nested])
+    used |= codes_of([*shard.recipes.values(), *nested]) | shard.recipes.shelved_codes()
     for code in shard.codes.keys() - used:
         if abs(code) > _BUILTIN_IDS_END:
             del shard.codes[code]
