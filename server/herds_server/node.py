@@ -108,7 +108,7 @@ class Node:
             self._loop.add_signal_handler(number, self._stop, None)
         server = listen(config.peers, config.rank, config.bind)
         self._monitor.serve_metrics()
-        link = LinkService(config.rank, config.npes, self._recovered, self.turn)
+        link = LinkService(config.rank, config.npes, self._files, self._recovered, self.turn)
         add_LinkServicer_to_server(link, server)
         add_file_service(server, self._files)
         self._journal.add_service(server)

@@ -9,12 +9,14 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+import xxhash
 
 from herds_proto.errors import OutOfSpace
 from herds_proto.link.files import RemoteFiles
+from herds_proto.link.handover import Handover, Reception
 from herds_proto.v1 import files_pb2 as pb
 from herds_proto.v1.files_pb2_grpc import FilesStub
-from herds_proto.values import FileStore, freeze, thaw
+from herds_proto.values import FileStore, freeze, same, thaw
 from herds_proto.values import store as store_module
 from herds_server.net.files import add_file_service
 
@@ -138,6 +140,51 @@ def test_dropping_a_thawed_value_unmaps_it(node):
     assert large.digest not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.parametrize("count", [40_000, 700_000, 3_000_001])
+def test_a_digest_does_not_depend_on_how_the_bytes_came(node, count):
+    large = freeze(np.arange(count), node)
+    content = bytes(large.read())
+    blocks = [xxhash.xxh3_128_digest(content[i : i + 2**21]) for i in range(0, len(content), 2**21)]
+    expected = xxhash.xxh3_128_digest(b"".join(blocks)) if blocks[1:] else blocks[0]
+    assert large.digest == expected.hex()
+    assert FileStore(None).write(large.pieces(777_777), large.nbytes) == large
+
+
+def test_a_file_named_by_its_whole_digest_is_sound_and_travels(node):
+    fresh = freeze(ARRAY, FileStore(None))
+    named = node.get(xxhash.xxh3_128_hexdigest(fresh.read()), fresh.nbytes)
+    named.path.write_bytes(fresh.read())
+    assert named != fresh and same(named, fresh) and named.verify()
+    wanted = FileStore(None).get(named.digest, named.nbytes)
+    serve(node, lambda channel: RemoteFiles(channel, wanted.store).receive(wanted))
+    assert np.array_equal(thaw(wanted), ARRAY)
+    damage(named)
+    assert not named.verify()
+
+
+def test_a_file_is_handed_over_as_a_link(node):
+    sent, handover = freeze(ARRAY, FileStore(None, near=node.directory)), Handover()
+    assert not handover.link(sent)
+    handover.open(node.directory)
+    assert handover.link(sent) and handover.link(sent)
+    assert not handover.link(freeze(-ARRAY, FileStore(None)))  # It is in memory.
+    reception = Reception(node, handover.token)
+    reception.accept(handover.take())
+    assert node.garbage() == [] and handover.take() == []
+    assert node.get(sent.digest, sent.nbytes).path.samefile(sent.path)
+    assert sent.path.stat().st_nlink == 1
+
+
+@pytest.mark.parametrize("survivor", ["caller", "node", "next start"])
+def test_a_link_that_was_never_announced_goes_with_its_stream(node, survivor):
+    handover = Handover()
+    handover.open(node.directory)
+    assert handover.link(freeze(ARRAY, FileStore(None, near=node.directory)))
+    ends = {"caller": handover.close, "node": Reception(node, handover.token).close}
+    ends.get(survivor, node.sweep)()
+    assert files(node) == set()
+
+
 def serve(node, scenario):
     async def main():
         server = grpc.aio.server()
@@ -156,9 +203,7 @@ def serve(node, scenario):
 
 @pytest.mark.parametrize("share_host", [False, True])
 @pytest.mark.parametrize("from_node", [False, True])
-def test_values_travel_both_ways_and_one_host_shares_the_file(
-    tmp_path, node, share_host, from_node
-):
+def test_values_travel_both_ways_and_one_host_reads_in_place(tmp_path, node, share_host, from_node):
     local = FileStore(tmp_path / "peer" if from_node else None)
 
     async def scenario(channel):
@@ -170,7 +215,6 @@ def test_values_travel_both_ways_and_one_host_shares_the_file(
         await asyncio.gather(remote.send(sent), remote.send(sent))
         arrived = node.get(sent.digest, sent.nbytes)
         assert np.array_equal(thaw(arrived), ARRAY)
-        assert arrived.path.samefile(sent.path) == share_host
         assert files(node) == {sent.digest}
 
         made = freeze(-ARRAY, node)
@@ -249,7 +293,7 @@ def test_a_damaged_file_is_not_handed_out(node):
     ("digest", "chunks", "cause"),
     [
         ("../outside", [], "not a digest"),
-        ("0" * 32, [], "neither sent nor linked"),
+        ("0" * 32, [], "only 0 of 3"),
         ("0" * 32, [b"ab"], "only 2 of 3"),
         ("0" * 32, [b"ab", b"cd"], "more bytes"),
         ("0" * 32, [b"abc"], "checksum"),

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from herds_proto.values import FileStore, disk, freeze, spares, thaw
+from herds_proto.values import FileStore, draft, freeze, spares, thaw
 
 SMALL, STREAMED = 300_000, 5_000_000  # Elements: one thread writes the first, two the second.
 
@@ -46,7 +46,7 @@ def test_a_spare_is_written_over_whole_however_it_is_copied(
 ):
     leave_spare(node, STREAMED)
     if not can_populate:
-        monkeypatch.setattr(disk, "_MADV_POPULATE_WRITE", -1)
+        monkeypatch.setattr(draft, "_MADV_POPULATE_WRITE", -1)
     room = -np.arange(STREAMED + 512)
     array = room[(page_offset - room.ctypes.data) % 4096 // 8 :][:STREAMED]
     large = freeze(array, node)
@@ -78,6 +78,21 @@ def test_two_takers_get_two_files(node):
     clients = [FileStore(None, near=node.directory) for _ in range(2)]
     values = [freeze(np.full(SMALL, i), client) for i, client in enumerate(clients)]
     assert all(large.verify() for large in values)
+
+
+@pytest.mark.parametrize("by_client", [False, True])
+@pytest.mark.parametrize("look", [thaw, lambda large: large])
+def test_a_writer_that_keeps_its_mapping_spares_what_is_still_read(node, by_client, look):
+    writer = FileStore(None, near=node.directory) if by_client else node
+    leave_spare(node, STREAMED)
+    seen = look(freeze(np.full(STREAMED, 1), writer))
+    node.collect(node.garbage())
+    for step in range(2, 5):
+        large = freeze(np.full(STREAMED, step), writer)
+        assert large.verify() and (thaw(large) == step).all()
+        del large
+        node.collect(node.garbage())
+    assert (thaw(seen) == 1).all()
 
 
 def test_spares_go_after_a_while(node, monkeypatch):

@@ -66,13 +66,17 @@ class GrpcNetwork:
         return pump.staging if type(pump) is Stream else self.files
 
     def upload(self, pe: int, files: Sequence[Large]) -> None:
-        # If this fails, the stream sends the files itself once the node is back.
-        with contextlib.suppress(grpc.aio.AioRpcError):
-            self._wait(self._upload(pe, files), None)
+        if (pump := self._pumps.get(pe)) is not None:
+            files = [file for file in files if type(pump) is Stream and not pump.link_ahead(file)]
+        if files:
+            # If this fails, the stream sends the files itself once the node is back.
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                self._wait(self._upload(pe, files), None)
 
     def download(self, pe: int, file: Large, timeout: float | None) -> bool:
         try:
-            self._wait(self._download(pe, file), timeout)
+            if type(pump := self._pumps[pe]) is Stream and not pump.files.share(file):
+                self._wait(pump.files.receive(file), timeout)
         except (grpc.aio.AioRpcError, FileNotFoundError, ValueError):
             return False
         return True
@@ -100,10 +104,6 @@ class GrpcNetwork:
         if type(pump := self._pumps[pe]) is Stream:
             for file in files:
                 await pump.send_ahead(file)
-
-    async def _download(self, pe: int, file: Large) -> None:
-        if type(pump := self._pumps[pe]) is Stream:
-            await pump.files.receive(file)
 
     def _wait(self, work: Coroutine[Any, Any, None], timeout: float | None) -> None:
         future: concurrent.futures.Future[None] = asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -1,4 +1,4 @@
-"""Sending and receiving large values: by hard link on one host, otherwise in checked chunks."""
+"""Sending and receiving large values in checked chunks, and reading them in place on one host."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from herds_proto.meter import meter
 from herds_proto.v1 import files_pb2 as pb
 from herds_proto.v1.files_pb2_grpc import FilesStub
 from herds_proto.values import FileStore, Large
-from herds_proto.values.disk import link
 from herds_proto.values.store import is_own_token
 
 T = TypeVar("T")
@@ -40,15 +39,15 @@ class RemoteFiles:
         self._stub = FilesStub(channel)
         self._local = local
         self._share_host = share_host
-        self._directory: Path | None = None
+        self.directory: Path | None = None  # The node's, once it is known to be shared.
         self._staging: FileStore | None = None
         self._transfers = asyncio.Semaphore(_TRANSFERS_MAX)
 
     async def staging(self) -> FileStore:
         """The store in which to freeze values for this node, so that sending copies least."""
         if self._staging is None:
-            directory = None if self._local.directory else await self._shared_directory()
-            if directory is not None and await asyncio.to_thread(os.access, directory, os.W_OK):
+            directory = await self._shared_directory()
+            if directory and not self._local.directory and os.access(directory, os.W_OK):
                 self._staging = FileStore(None, near=directory)
             else:
                 self._staging = self._local
@@ -69,13 +68,18 @@ class RemoteFiles:
         if not reply.stored:
             raise OutOfSpace(reply.out_of_space)
 
+    def share(self, large: Large) -> bool:
+        """Make `large` present if that takes no message. Any thread may call this."""
+        if self.directory and not large.present:
+            with contextlib.suppress(OSError):  # Another file system, say: a download will tell.
+                large.store.adopt(large, self.directory / large.digest)
+        return large.present
+
     async def receive(self, large: Large) -> None:
         """Make `large` present. Raises FileNotFoundError if the node no longer has it."""
-        if await asyncio.to_thread(lambda: large.present):
-            return None
-        if directory := await self._shared_directory():
-            with contextlib.suppress(OSError):  # Another file system, say: the stream will tell.
-                return await asyncio.to_thread(large.store.adopt, large, directory / large.digest)
+        await self._shared_directory()
+        if self.share(large):
+            return
         async with self._transfers:
             call = self._stub.Download(pb.DownloadRequest(file=_name(large)))
             try:
@@ -97,36 +101,25 @@ class RemoteFiles:
         verdict: asyncio.Future[pb.UploadResponse] = asyncio.ensure_future(call.read())
         try:
             with contextlib.suppress(asyncio.InvalidStateError):
-                if not await self._link(large, reply.wanted):
-                    async for chunk in read_chunks(large):
-                        if verdict.done():
-                            break
-                        await call.write(pb.UploadRequest(chunk=chunk))
+                async for chunk in read_chunks(large):
+                    if verdict.done():
+                        break
+                    await call.write(pb.UploadRequest(chunk=chunk))
                 await call.done_writing()
             return await verdict
         finally:
             verdict.cancel()
             await asyncio.gather(verdict, return_exceptions=True)
 
-    async def _link(self, large: Large, name: str) -> bool:
-        directory = await self._shared_directory()
-        if directory is None or (source := large.path) is None:
-            return False
-        try:
-            await asyncio.to_thread(link, source, directory / Path(name).name)
-        except OSError:  # Another file system, or a file that has lost its last name.
-            return False
-        return True
-
     async def _shared_directory(self) -> Path | None:
-        if self._share_host and self._directory is None:
+        if self._share_host and self.directory is None:
             place = await self._stub.Locate(pb.LocateRequest())
             directory = Path(os.fsdecode(place.directory))
             if await asyncio.to_thread(is_own_token, directory / place.token):
-                self._directory = directory
+                self.directory = directory
             else:
                 self._share_host = False
-        return self._directory
+        return self.directory
 
 
 class DiskWork:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections import Counter
 from typing import TypeAlias
 
 import grpc
@@ -14,6 +13,7 @@ import grpc
 from herds_proto.errors import ConfigError, Fault, HerdsError, NodeLost
 from herds_proto.link.channels import diagnose_refusal
 from herds_proto.link.files import RemoteFiles
+from herds_proto.link.handover import Handover
 from herds_proto.link.route import Route
 from herds_proto.link.window import PROTOCOL, Caller, Receipt
 from herds_proto.meter import meter
@@ -45,7 +45,7 @@ class Stream:
         )
         self._route = Route(peers, rank)
         self._bind()
-        self._sent_ahead: Counter[str] = Counter()
+        self._handover = Handover()
         self._work = asyncio.Event()
         self._down_since = 0.0
         self._overdue = False
@@ -58,10 +58,17 @@ class Stream:
             self._overdue = False
             self._down_since = time.monotonic() - max(self._timeout - _RECONNECT_S, 0)
 
+    def link_ahead(self, file: Large) -> bool:
+        """On any thread: hand a file over, for a batch that is about to be queued, if we can."""
+        handover = self._handover
+        if is_linked := handover.link(file):
+            handover.ahead.append(file.digest)
+        return is_linked
+
     async def send_ahead(self, file: Large) -> None:
         """Upload a file beside the stream, for a batch that is about to be queued."""
         await self.files.send(file)
-        self._sent_ahead[file.digest] += 1
+        self._handover.ahead.append(file.digest)
 
     async def close(self) -> None:
         self._task.cancel()
@@ -135,12 +142,13 @@ class Stream:
         self._channel_is_new = is_stale
 
     async def _serve(self) -> None:
-        call = self._stub.Open()
+        call, self._greeting.inbox = self._stub.Open(), self._handover.token
         try:
             # No deadline: a kernel may hold the GIL, and gRPC's pings notice a frozen node.
             await call.write(link_pb2.OpenRequest(greeting=self._greeting))
             welcome = await self._read(call)
             self.staging = await self.files.staging()
+            self._handover.open(self.files.directory)
             await self._pump(call, welcome)
         finally:
             call.cancel()
@@ -155,7 +163,8 @@ class Stream:
             for task in tasks:
                 task.cancel()
             self._down_since = time.monotonic()
-            self._sent_ahead.clear()
+            self._handover.close()
+            self._handover = Handover()
             self._caller.broken()
             endings = await asyncio.gather(*tasks, return_exceptions=True)
         errors = [ending for ending in endings if isinstance(ending, Exception)]
@@ -193,11 +202,13 @@ class Stream:
                 await self._send(file)
             meter.sent_bytes += len(batch.operations)
             request.batches.add(sequence=batch.sequence, operations=batch.operations)
+        if linked := self._handover.take():
+            request.linked.extend(linked)
         await call.write(request)
         return True
 
     async def _send(self, file: Large) -> None:
-        if file.digest in self._sent_ahead:
-            self._sent_ahead -= Counter([file.digest])
-        else:
+        if file.digest in self._handover.ahead:
+            self._handover.ahead.remove(file.digest)
+        elif not self._handover.link(file):
             await self.files.send(file)

@@ -11,7 +11,7 @@ from herds_proto import ops
 from herds_proto.errors import Fault
 from herds_proto.values import Codec, Large
 
-PROTOCOL = 1
+PROTOCOL = 2
 OPERATION_BYTES_MAX = 48 << 20
 PACKET_BYTES = 1 << 20  # gRPC is fastest with messages of about this size.
 
@@ -58,11 +58,12 @@ class Window:
         self._unsent: deque[Batch] = deque()
         self._retained: dict[int, Batch] = {}  # Taken but not yet durable, by sequence.
         self._defined_bytes = self._applied_bytes = self._durable_bytes = 0
+        self._defined_before = 0  # The last batch is free, or a large one would cost a round trip.
 
     @property
     def has_credit(self) -> bool:
         return (
-            self._defined_bytes - self._applied_bytes < _CREDIT_BYTES
+            self._defined_before - self._applied_bytes < _CREDIT_BYTES
             and self._defined_bytes - self._durable_bytes < _RETAINED_BYTES_MAX
         )
 
@@ -98,6 +99,7 @@ class Window:
             defined_bytes += max(_FILE_BYTES, file.nbytes // _FILE_DISCOUNT)
         batch = Batch(self.sequence + 1, operations, files, defined_bytes)
         # No call comes between these lines, so Ctrl-C cannot part them.
+        self._defined_before = self._defined_bytes
         self.sequence, self._defined_bytes = batch.sequence, defined_bytes
         self._unsent.append(batch)
         self._wake()

@@ -27,7 +27,7 @@ class FileName(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     NBYTES_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
-    """XXH3-128 of the bytes, as 32 lower-case hex digits."""
+    """32 lower-case hex digits; see `herds_proto.values.checksum`."""
     nbytes: _builtins.int
     """From 1 byte to 1 TiB."""
     def __init__(
@@ -120,15 +120,15 @@ class UploadResponse(_message.Message):
     OUT_OF_SPACE_FIELD_NUMBER: _builtins.int
     stored: _builtins.bool
     """Always true: the node has the file."""
-    wanted: _builtins.str
-    """The name in the directory under which the caller may link the file."""
+    wanted: _builtins.bool
+    """Always true."""
     out_of_space: _builtins.str
     """Why the file does not fit. Further chunks are ignored."""
     def __init__(
         self,
         *,
         stored: _builtins.bool = ...,
-        wanted: _builtins.str = ...,
+        wanted: _builtins.bool = ...,
         out_of_space: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["out_of_space", b"out_of_space", "outcome", b"outcome", "stored", b"stored", "wanted", b"wanted"]  # noqa: Y015

@@ -65,8 +65,8 @@ class FilesServicer:
 
     def Upload(self, request_iterator, context):
         """Gives the node a file. The caller names it, and the node answers `stored` or `wanted`. If it is
-        wanted, the caller sends chunks or makes a hard link, and closes its side; the node answers
-        `stored` or `out_of_space`. A file that no message mentions within ten minutes is removed.
+        wanted, the caller sends chunks and closes its side; the node answers `stored` or
+        `out_of_space`. A file that no message mentions within ten minutes is removed.
 
         INVALID_ARGUMENT: the name is malformed, or the bytes are not those that it names.
         """

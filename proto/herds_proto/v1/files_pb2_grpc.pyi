@@ -39,8 +39,8 @@ class FilesStub:
     """Says where the files are, so that a caller on the same host can share them without a copy."""
     Upload: _grpc.StreamStreamMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]
     """Gives the node a file. The caller names it, and the node answers `stored` or `wanted`. If it is
-    wanted, the caller sends chunks or makes a hard link, and closes its side; the node answers
-    `stored` or `out_of_space`. A file that no message mentions within ten minutes is removed.
+    wanted, the caller sends chunks and closes its side; the node answers `stored` or
+    `out_of_space`. A file that no message mentions within ten minutes is removed.
 
     INVALID_ARGUMENT: the name is malformed, or the bytes are not those that it names.
     """
@@ -60,8 +60,8 @@ class FilesAsyncStub(FilesStub):
     """Says where the files are, so that a caller on the same host can share them without a copy."""
     Upload: _aio.StreamStreamMultiCallable[_files_pb2.UploadRequest, _files_pb2.UploadResponse]  # type: ignore[assignment]
     """Gives the node a file. The caller names it, and the node answers `stored` or `wanted`. If it is
-    wanted, the caller sends chunks or makes a hard link, and closes its side; the node answers
-    `stored` or `out_of_space`. A file that no message mentions within ten minutes is removed.
+    wanted, the caller sends chunks and closes its side; the node answers `stored` or
+    `out_of_space`. A file that no message mentions within ten minutes is removed.
 
     INVALID_ARGUMENT: the name is malformed, or the bytes are not those that it names.
     """
@@ -90,8 +90,8 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_files_pb2.UploadResponse], _abc.AsyncIterator[_files_pb2.UploadResponse]]:
         """Gives the node a file. The caller names it, and the node answers `stored` or `wanted`. If it is
-        wanted, the caller sends chunks or makes a hard link, and closes its side; the node answers
-        `stored` or `out_of_space`. A file that no message mentions within ten minutes is removed.
+        wanted, the caller sends chunks and closes its side; the node answers `stored` or
+        `out_of_space`. A file that no message mentions within ten minutes is removed.
 
         INVALID_ARGUMENT: the name is malformed, or the bytes are not those that it names.
         """

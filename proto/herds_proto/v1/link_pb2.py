@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19herds_proto/v1/link.proto\x12\x08herds.v1\"X\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06python\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04npes\x18\x04 \x01(\r\x12\x0e\n\x06sender\x18\x05 \x01(\x0c\"-\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x12\n\noperations\x18\x02 \x01(\x0c\"d\n\x0bOpenRequest\x12$\n\x08greeting\x18\x01 \x01(\x0b\x32\x12.herds.v1.Greeting\x12 \n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x0f.herds.v1.Batch\x12\r\n\x05heard\x18\x03 \x01(\x04\"i\n\x0cOpenResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x04\x12\x0f\n\x07\x64urable\x18\x02 \x01(\x04\x12\x0f\n\x07replies\x18\x03 \x01(\x0c\x12&\n\trejection\x18\x04 \x01(\x0b\x32\x13.herds.v1.Rejection\"*\n\tRejection\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t2A\n\x04Link\x12\x39\n\x04Open\x12\x15.herds.v1.OpenRequest\x1a\x16.herds.v1.OpenResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19herds_proto/v1/link.proto\x12\x08herds.v1\"g\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06python\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04npes\x18\x04 \x01(\r\x12\x0e\n\x06sender\x18\x05 \x01(\x0c\x12\r\n\x05inbox\x18\x06 \x01(\x0c\"8\n\x06Linked\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06nbytes\x18\x03 \x01(\x04\"-\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x12\n\noperations\x18\x02 \x01(\x0c\"\x86\x01\n\x0bOpenRequest\x12$\n\x08greeting\x18\x01 \x01(\x0b\x32\x12.herds.v1.Greeting\x12 \n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x0f.herds.v1.Batch\x12\r\n\x05heard\x18\x03 \x01(\x04\x12 \n\x06linked\x18\x04 \x03(\x0b\x32\x10.herds.v1.Linked\"i\n\x0cOpenResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x04\x12\x0f\n\x07\x64urable\x18\x02 \x01(\x04\x12\x0f\n\x07replies\x18\x03 \x01(\x0c\x12&\n\trejection\x18\x04 \x01(\x0b\x32\x13.herds.v1.Rejection\"*\n\tRejection\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t2A\n\x04Link\x12\x39\n\x04Open\x12\x15.herds.v1.OpenRequest\x1a\x16.herds.v1.OpenResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,15 +32,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'herds_proto.v1.link_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GREETING']._serialized_start=39
-  _globals['_GREETING']._serialized_end=127
-  _globals['_BATCH']._serialized_start=129
-  _globals['_BATCH']._serialized_end=174
-  _globals['_OPENREQUEST']._serialized_start=176
-  _globals['_OPENREQUEST']._serialized_end=276
-  _globals['_OPENRESPONSE']._serialized_start=278
-  _globals['_OPENRESPONSE']._serialized_end=383
-  _globals['_REJECTION']._serialized_start=385
-  _globals['_REJECTION']._serialized_end=427
-  _globals['_LINK']._serialized_start=429
-  _globals['_LINK']._serialized_end=494
+  _globals['_GREETING']._serialized_end=142
+  _globals['_LINKED']._serialized_start=144
+  _globals['_LINKED']._serialized_end=200
+  _globals['_BATCH']._serialized_start=202
+  _globals['_BATCH']._serialized_end=247
+  _globals['_OPENREQUEST']._serialized_start=250
+  _globals['_OPENREQUEST']._serialized_end=384
+  _globals['_OPENRESPONSE']._serialized_start=386
+  _globals['_OPENRESPONSE']._serialized_end=491
+  _globals['_REJECTION']._serialized_start=493
+  _globals['_REJECTION']._serialized_end=535
+  _globals['_LINK']._serialized_start=537
+  _globals['_LINK']._serialized_end=602
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,7 @@ class Greeting(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     NPES_FIELD_NUMBER: _builtins.int
     SENDER_FIELD_NUMBER: _builtins.int
+    INBOX_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     python: _builtins.str
     """Minor version, such as "3.11": code only loads on the same one."""
@@ -37,6 +38,8 @@ class Greeting(_message.Message):
     npes: _builtins.int
     sender: _builtins.bytes
     """Random, and the same on every stream of this caller."""
+    inbox: _builtins.bytes
+    """Random, and new for each stream: 16 bytes that name its directory of links."""
     def __init__(
         self,
         *,
@@ -45,14 +48,44 @@ class Greeting(_message.Message):
         rank: _builtins.int = ...,
         npes: _builtins.int = ...,
         sender: _builtins.bytes = ...,
+        inbox: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["npes", b"npes", "protocol", b"protocol", "python", b"python", "rank", b"rank", "sender", b"sender"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inbox", b"inbox", "npes", b"npes", "protocol", b"protocol", "python", b"python", "rank", b"rank", "sender", b"sender"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
+
+@_typing.final
+class Linked(_message.Message):
+    """A file that a caller on the node's host has linked as `<inbox in hex>.inbox/<serial>`, in the
+    directory that the Files service locates. The node takes it as it would an upload.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    NBYTES_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    digest: _builtins.str
+    nbytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        serial: _builtins.int = ...,
+        digest: _builtins.str = ...,
+        nbytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "nbytes", b"nbytes", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Linked: _TypeAlias = Linked  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):
@@ -86,6 +119,7 @@ class OpenRequest(_message.Message):
     GREETING_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
     HEARD_FIELD_NUMBER: _builtins.int
+    LINKED_FIELD_NUMBER: _builtins.int
     heard: _builtins.int
     """The highest `durable` seen: the node may forget refusals up to it."""
     @_builtins.property
@@ -94,16 +128,21 @@ class OpenRequest(_message.Message):
 
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]: ...
+    @_builtins.property
+    def linked(self) -> _containers.RepeatedCompositeFieldContainer[Global___Linked]:
+        """Taken before the batches."""
+
     def __init__(
         self,
         *,
         greeting: Global___Greeting | None = ...,
         batches: _abc.Iterable[Global___Batch] | None = ...,
         heard: _builtins.int = ...,
+        linked: _abc.Iterable[Global___Linked] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "greeting", b"greeting", "heard", b"heard"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "greeting", b"greeting", "heard", b"heard", "linked", b"linked"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,29 +7,21 @@ import ctypes
 import errno
 import mmap
 import os
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from herds_proto.errors import OutOfSpace
 
 MAP_BYTES_MIN = 1 << 20  # A process gets about 65,000 mappings; smaller files are just read.
 
-_BLOCK_BYTES = 2 << 20  # A huge page.
-_TWO_THREADS_BYTES_MIN = 16 << 20
-_ALIASED_BYTES = 1024
-_MADV_POPULATE_WRITE = 23
 _MAP_NORESERVE = 0x4000  # Without it, Linux refuses a file that is larger than memory.
 _MAP_FAILED = -1
 _MFD_CLOEXEC = 1
-
-_Block = tuple[int, memoryview]  # An offset in a file, and what goes there.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
@@ -87,128 +79,27 @@ def _map(fd: int, nbytes: int, flags: int) -> NDArray[np.uint8]:
     return np.asarray(_Mapping(address, nbytes))
 
 
-def _advise(pages: NDArray[np.uint8], advice: int) -> bool:
+def advise(pages: NDArray[np.uint8], advice: int) -> bool:
     lead = pages.ctypes.data % mmap.PAGESIZE
     return not _libc.madvise(pages.ctypes.data - lead, len(pages) + lead, advice)
 
 
-def _copy(target: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
-    """One long copy bypasses the cache, and takes half the time of many short ones.
+class OpenFile:
+    """A descriptor to write through, and a mapping of it once that is needed."""
 
-    It takes twice their time, though, if each load seems to the CPU to follow a store to the same
-    place, as it does when the target's offset in its page is just past the source's.
-    """
-    is_aliased = 0 < (target.ctypes.data - source.ctypes.data) % mmap.PAGESIZE < _ALIASED_BYTES
-    step = _BLOCK_BYTES if is_aliased else len(source)
-    for start in range(0, len(source), step):
-        target[start : start + step] = source[start : start + step]
-
-
-class Draft:
-    """A file of a known size that is being written and checksummed."""
-
-    def __init__(self, fd: int, path: Path | None, nbytes: int) -> None:
+    def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.path = path
-        self.nbytes = nbytes
-        self._written = 0
-        self._has_pages = os.fstat(fd).st_size > 0
-        self._checksum = xxhash.xxh3_128()
-        disk = os.fstatvfs(fd)
-        if disk.f_blocks:  # A file in memory has no disk.
-            # A failing fallocate first fills the disk, which would fail other writers meanwhile.
-            if nbytes > disk.f_bavail * disk.f_frsize:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            os.posix_fallocate(fd, 0, nbytes)  # Writing is a third faster into reserved space.
+        self.pages: NDArray[np.uint8] | None = None
+        self.close = weakref.finalize(self, os.close, fd)
+        self.close.atexit = False
 
-    def append(self, piece: bytes | memoryview) -> None:
-        if self._written + len(piece) > self.nbytes:
-            raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
-        view = memoryview(piece)
-        with space_checked(self.nbytes):
-            if len(view) < _TWO_THREADS_BYTES_MIN:
-                for offset, block in self._blocks(view):
-                    self._write(offset, block)
-                    self._checksum.update(block)  # It is in cache, and so almost free.
-            elif self._has_pages:
-                self._overwrite(view)
-            else:
-                self._fill(view)
-        self._written += len(view)
-
-    def _blocks(self, view: memoryview) -> deque[_Block]:
-        """Cut at the file's huge pages, which only aligned blocks get."""
-        start, size = self._written, _BLOCK_BYTES
-        return deque(
-            (max(edge, start), view[max(edge - start, 0) : edge + size - start])
-            for edge in range(start - start % size, start + len(view), size)
-        )
-
-    def _write(self, offset: int, block: memoryview) -> None:
-        while block:
-            count = os.pwrite(self.fd, block, offset)
-            offset, block = offset + count, block[count:]
-
-    def _fill(self, whole: memoryview) -> None:
-        """We write from the front. A helper takes the checksum, and then works from the back.
-
-        Writes to one file take turns, so the helper copies into a mapping, although the kernel
-        zeroes those pages first.
-        """
-        blocks, pages = self._blocks(whole), self._map()
-
-        def copy(offset: int, block: memoryview) -> None:
-            target = pages[offset : offset + len(block)]
-            if _advise(target, _MADV_POPULATE_WRITE):
-                target[:] = block
-                _advise(target, mmap.MADV_DONTNEED)  # Or it would count as our memory.
-            else:
-                self._write(offset, block)
-
-        with ThreadPoolExecutor(1, "herds-copy") as helper:
-            summed = helper.submit(self._checksum.update, whole)
-            helped = helper.submit(_drain, blocks.pop, copy)
-            try:
-                _drain(blocks.popleft, self._write)
-            finally:
-                blocks.clear()
-            summed.result()
-            helped.result()
-
-    def _overwrite(self, whole: memoryview) -> None:
-        """We copy. A helper takes the checksum, and unmaps the pages after we have gone on."""
-        target = self._map()[self._written :][: len(whole)]
-        front, back = np.array_split(target, 2)
-        helper = ThreadPoolExecutor(1, "herds-copy")
-        try:
-            populated = helper.submit(_advise, back, _MADV_POPULATE_WRITE)
-            summed = helper.submit(self._checksum.update, whole)
-            if _advise(front, _MADV_POPULATE_WRITE) and populated.result():
-                _copy(target, np.asarray(whole))
-            else:
-                self._write(self._written, whole)
-            summed.result()
-            helper.submit(_advise, target, mmap.MADV_DONTNEED)
-        finally:
-            helper.shutdown(wait=False)
-
-    def _map(self) -> NDArray[np.uint8]:
+    def map(self, nbytes: int) -> NDArray[np.uint8]:
         """Populate a page before writing it: a full disk fails that call, but is else a SIGBUS."""
-        os.ftruncate(self.fd, self.nbytes)
-        pages = _map(self.fd, self.nbytes, mmap.MAP_SHARED)
-        _advise(pages, mmap.MADV_HUGEPAGE)
-        return pages
-
-    def digest(self) -> str:
-        if self._written != self.nbytes:
-            raise ValueError(f"only {self._written} of {self.nbytes} bytes arrived")
-        return self._checksum.hexdigest()
-
-
-def _drain(take: Callable[[], _Block], write: Callable[[int, memoryview], None]) -> None:
-    with contextlib.suppress(IndexError):
-        while True:
-            write(*take())
+        if self.pages is None or len(self.pages) != nbytes:
+            os.ftruncate(self.fd, nbytes)
+            self.pages = _map(self.fd, nbytes, mmap.MAP_SHARED)
+            advise(self.pages, mmap.MADV_HUGEPAGE)
+        return self.pages
 
 
 def link(source: Path, target: Path) -> None:

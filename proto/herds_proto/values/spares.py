@@ -12,16 +12,19 @@ import fcntl
 import os
 import secrets
 import signal
+import threading
 import time
 from functools import cached_property
 from pathlib import Path
 
-from herds_proto.values.disk import MAP_BYTES_MIN, private_view
+from herds_proto.values.disk import MAP_BYTES_MIN, OpenFile, private_view
 
 KEPT_SECONDS = 2.0
 
 _COUNT_MAX = 64
+_WATCH_S = 0.5
 _FREE_DISK_SHARE = 8  # Spares take at most an eighth of what is free.
+_CLIENT_MAPPED_BYTES_MAX = 1 << 30
 
 
 class Spares:
@@ -30,6 +33,7 @@ class Spares:
     def __init__(self, values: Path, budget_bytes: int = 0) -> None:
         self._directory = values / "spares"
         self._budget_bytes = budget_bytes
+        self._mapped = _Mapped(budget_bytes or _CLIENT_MAPPED_BYTES_MAX)
 
     @property
     def any(self) -> bool:
@@ -49,25 +53,34 @@ class Spares:
                 return True
         return False
 
-    def take(self, nbytes: int, new_name: Path | None) -> int | None:
-        """A descriptor of a file of `nbytes` that nobody else can see, if there is one."""
+    def take(self, nbytes: int, new_name: Path | None) -> OpenFile | None:
+        """A file of `nbytes` that nobody else can see, if there is one."""
         if nbytes < MAP_BYTES_MIN:
             return None
         similar = [(abs(n - nbytes), name) for n, name in self._listing() if n < 2 * nbytes < 4 * n]
-        for _, name in sorted(similar):
-            path = self._directory / name
-            with contextlib.suppress(OSError), contextlib.ExitStack() as unless_taken:
-                fd = os.open(path, os.O_RDWR)
-                unless_taken.callback(os.close, fd)
+        for misfit, name in sorted(similar):
+            path = os.path.join(self._directory, name)
+            with contextlib.suppress(OSError):
+                if (status := os.stat(path)).st_nlink > 1:
+                    continue
+                file = self._mapped.take(status) or OpenFile(os.open(path, os.O_RDWR))
                 # In this order: an earlier taker links or moves the file before closing it.
-                if _is_only_user(fd) and path.stat().st_nlink == 1:
-                    os.utime(fd)
-                    os.ftruncate(fd, nbytes)
+                if _is_only_user(file.fd) and os.stat(path).st_nlink == 1:
+                    os.utime(file.fd)
+                    if misfit:
+                        os.ftruncate(file.fd, nbytes)
                     if new_name:
-                        path.rename(new_name)
-                    unless_taken.pop_all()
-                    return fd
+                        os.rename(path, new_name)
+                    return file
+                self.expect_again(file)
         return None
+
+    def expect_again(self, file: OpenFile) -> None:
+        """Be done with a file that was taken. A loop will soon take it again, mapped as it is."""
+        if file.pages is None:
+            file.close()
+        else:
+            self._mapped.add(file)
 
     def decay(self) -> None:
         """Remove the spares that nobody has written to lately."""
@@ -98,6 +111,43 @@ class Spares:
                 return refused_while_mapped and _is_only_user(file.fileno())
         finally:
             path.unlink(missing_ok=True)
+
+
+class _Mapped:
+    """Files that stay mapped for a moment. Mapping one anew adds a third to the time of a copy."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
+        self._lock = threading.Lock()
+        # By process and inode: a forked child has the same descriptors, and must not use them.
+        self._files: dict[tuple[int, int], tuple[OpenFile, int, float]] = {}
+        self._is_watched = False
+
+    def add(self, file: OpenFile) -> None:
+        status = os.fstat(file.fd)
+        with self._lock, contextlib.suppress(RuntimeError):  # No thread starts as a script ends.
+            held_bytes = sum(nbytes for _, nbytes, _ in self._files.values())
+            if len(self._files) < _COUNT_MAX and held_bytes + status.st_size <= self._budget_bytes:
+                self._files[os.getpid(), status.st_ino] = file, status.st_size, time.monotonic()
+                if not self._is_watched:
+                    threading.Thread(target=self._watch, name="herds-spares", daemon=True).start()
+                    self._is_watched = True
+
+    def take(self, status: os.stat_result) -> OpenFile | None:
+        with self._lock:
+            entry = self._files.pop((os.getpid(), status.st_ino), None)
+        return entry[0] if entry else None
+
+    def _watch(self) -> None:
+        while self._expire():
+            time.sleep(_WATCH_S)
+
+    def _expire(self) -> bool:
+        with self._lock:
+            before, since = self._files, time.monotonic() - KEPT_SECONDS
+            self._files = {key: entry for key, entry in before.items() if entry[2] > since}
+            self._is_watched = bool(self._files)
+            return self._is_watched  # Only then does `before` go, and unmap outside the lock.
 
 
 def _is_only_user(fd: int) -> bool:

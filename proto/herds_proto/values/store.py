@@ -12,6 +12,7 @@ import os
 import re
 import resource
 import secrets
+import shutil
 import threading
 import time
 import weakref
@@ -21,14 +22,16 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import xxhash
 
-from herds_proto.values.disk import Draft, link, memory_file, opened, private_view, space_checked
+from herds_proto.values.checksum import Checksum, is_whole_digest
+from herds_proto.values.disk import OpenFile, link, memory_file, opened, private_view, space_checked
+from herds_proto.values.draft import Draft
 from herds_proto.values.layout import VALUE_BYTES_MAX, Blob
 from herds_proto.values.packed import HOOK_BYTES_MIN, Packed, PackedHook
 from herds_proto.values.spares import Spares
 
 LEASE_SECONDS = 600.0
+INBOX_SUFFIX = ".inbox"  # See `herds_proto.link.handover`.
 
 _DIGEST = re.compile("[0-9a-f]{32}")
 _FILE_MODE = 0o644  # Either end of a hard link can read it; the directory keeps others out.
@@ -77,7 +80,7 @@ class Large:
 
     def pieces(self, piece_bytes: int = 1 << 20) -> Generator[bytes]:
         """The bytes in order. Raises FileNotFoundError if they are not here, or prove damaged."""
-        checksum = xxhash.xxh3_128()
+        checksum = Checksum()
         with contextlib.ExitStack() as cleanup:
             starts = range(0, self.nbytes, piece_bytes)
             if isinstance(held := self._anonymous, memoryview):
@@ -87,10 +90,10 @@ class Large:
                 pieces = (os.pread(fd, piece_bytes, start) for start in starts)
             else:
                 raise FileNotFoundError(f"{self} has not been received")
-            for piece in pieces:
-                checksum.update(piece)
+            for start, piece in zip(starts, pieces, strict=True):
+                checksum.add(start, memoryview(piece))
                 yield piece
-        if checksum.hexdigest() != self.digest:
+        if checksum.digest() != self.digest and not is_whole_digest(self.digest, self.read()):
             raise FileNotFoundError(f"the file of {self} was damaged")
 
     def verify(self) -> bool:
@@ -198,23 +201,26 @@ class FileStore:
     def draft(self, nbytes: int) -> Iterator[Draft]:
         """A new file, which is gone on exit unless it was published."""
         with contextlib.ExitStack() as cleanup, space_checked(nbytes):
-            path = self.directory and cleanup.enter_context(self.draft_path())
-            fd = self.spares.take(nbytes, path) if self.spares else None
-            if fd is None and path:
-                fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
-            elif fd is None:
-                fd = self._create_anonymous()
-            cleanup.callback(os.close, fd)
-            yield Draft(fd, path, nbytes)
+            path = self.directory and cleanup.enter_context(self._draft_path())
+            if self.spares and (file := self.spares.take(nbytes, path)):
+                cleanup.callback(self.spares.expect_again, file)
+            else:
+                file = OpenFile(self._create(path))
+                cleanup.callback(file.close)
+            yield Draft(file, path, nbytes)
 
     def publish(self, draft: Draft, expected: Large | None = None) -> Large:
         """Raises ValueError if the draft is incomplete, or its bytes are not those `expected`."""
         digest = draft.digest()
         if expected is not None and digest != expected.digest:
-            raise ValueError(f"the bytes of {expected} fail their checksum")
+            digest = expected.digest
+            if not is_whole_digest(digest, private_view(draft.fd, draft.nbytes)):
+                raise ValueError(f"the bytes of {expected} fail their checksum")
         large = self.intern(digest, draft.nbytes)
         if draft.path is None:
-            self._hold(large, draft.fd)
+            # Opened anew, or the writer could not tell whether the value is still in use.
+            with opened(Path(f"/proc/self/fd/{draft.fd}")) as fd:
+                self._hold(large, fd)
         else:
             self._install(large, draft.path)
         return large
@@ -229,12 +235,12 @@ class FileStore:
             if self.directory is None:
                 self._hold(large, fd)
             else:
-                with self.draft_path() as path, space_checked(large.nbytes):
+                with self._draft_path() as path, space_checked(large.nbytes):
                     link(source, path)
                     self._install(large, path)
 
     @contextlib.contextmanager
-    def draft_path(self) -> Iterator[Path]:
+    def _draft_path(self) -> Iterator[Path]:
         """An unused name in the directory. What is left under it is removed on exit."""
         assert self.directory is not None
         path = self.directory / f"{secrets.token_hex(16)}.draft"
@@ -276,6 +282,8 @@ class FileStore:
             for name in os.listdir(self.directory):
                 if _DIGEST.fullmatch(name) or name.endswith((".draft", ".token")):
                     self._unlink_unless_wanted(name)
+                elif name.endswith(INBOX_SUFFIX):
+                    shutil.rmtree(self.directory / name, ignore_errors=True)
 
     def _unlink_unless_wanted(self, name: str) -> None:
         assert self.directory is not None
@@ -307,7 +315,9 @@ class FileStore:
             spare = len(_Descriptor.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
             large._anonymous = _Descriptor(os.dup(fd)) if spare else private_view(fd, large.nbytes)
 
-    def _create_anonymous(self) -> int:
+    def _create(self, path: Path | None) -> int:
+        if path is not None:
+            return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
         if self._near is not None:
             with contextlib.suppress(OSError):  # The node may have lost that directory since.
                 return os.open(self._near, os.O_TMPFILE | os.O_RDWR, _FILE_MODE)

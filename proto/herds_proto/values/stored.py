@@ -90,6 +90,8 @@ def _same_numbers(a: Packed | Large, b: Packed | Large) -> bool:
     """Equal numbers can differ in their bits: in a NaN, the sign of a zero, or padding."""
     try:
         x, y = a.read(), b.read()
+        if type(a) is type(b) is Large and x == y:  # One is named by its whole digest.
+            return True
         if x[0] == y[0] == layout.COMPLEX:
             return arrays.equal(np.array(layout.load(x)), np.array(layout.load(y)))
         if x[0] != y[0] or x[0] not in (layout.ARRAY, layout.SCALAR):

@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from herds_proto.errors import OutOfSpace
-from herds_proto.link.files import DiskWork, read_chunks, write_chunks
+from herds_proto.link.files import read_chunks, write_chunks
 from herds_proto.v1 import files_pb2 as pb
 from herds_proto.v1 import files_pb2_grpc
-from herds_proto.values import FileStore, Large
+from herds_proto.values import FileStore
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -40,10 +39,8 @@ class _FileService(files_pb2_grpc.FilesServicer):
             file = (await anext(requests, pb.UploadRequest())).file
             large = self._store.intern(file.digest, file.nbytes)
             if not await asyncio.to_thread(lambda: large.present):
-                async with DiskWork() as disk:
-                    path = disk.cleanup.enter_context(self._store.draft_path())
-                    await context.write(pb.UploadResponse(wanted=path.name))
-                    await self._accept(large, requests, path, disk)
+                await context.write(pb.UploadResponse(wanted=True))
+                await write_chunks(large, (request.chunk async for request in requests))
         except OutOfSpace as error:
             await context.write(pb.UploadResponse(out_of_space=str(error)))
             # Ending the call under a write of the caller's would replace this answer by an error.
@@ -66,21 +63,3 @@ class _FileService(files_pb2_grpc.FilesServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except FileNotFoundError:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the node no longer has {large}")
-
-    async def _accept(
-        self, large: Large, requests: AsyncIterator[pb.UploadRequest], linked: Path, disk: DiskWork
-    ) -> None:
-        first = await anext(requests, None)
-        if first is None:
-            try:
-                await disk.run(self._store.adopt, large, linked)
-            except FileNotFoundError:
-                raise ValueError(f"{large} was neither sent nor linked") from None
-            return
-
-        async def chunks() -> AsyncIterator[bytes]:
-            yield first.chunk
-            async for request in requests:
-                yield request.chunk
-
-        await write_chunks(large, chunks())

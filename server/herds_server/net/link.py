@@ -13,10 +13,12 @@ from google.protobuf.message import DecodeError
 
 from herds.session.line import Line
 from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
+from herds_proto.link.handover import Reception
 from herds_proto.link.stream import PYTHON, RECOVERING
 from herds_proto.link.window import PROTOCOL
 from herds_proto.meter import meter
 from herds_proto.v1 import link_pb2, link_pb2_grpc
+from herds_proto.values import FileStore
 from herds_server.core.connection import Connection
 from herds_server.core.core import Core, FileMissing
 
@@ -26,16 +28,22 @@ _RECOVERY_PATIENCE_S = 1.0
 
 class LinkService(link_pb2_grpc.LinkServicer):
     def __init__(
-        self, rank: int, npes: int, core: Awaitable[Core], turn: Callable[[], None]
+        self,
+        rank: int,
+        npes: int,
+        files: FileStore,
+        core: Awaitable[Core],
+        turn: Callable[[], None],
     ) -> None:
         """`core` is ready once the node has recovered; until then callers count it as away."""
         self._rank, self._npes, self._core, self._turn = rank, npes, core, turn
+        self._files = files
 
     async def Open(self, requests: Any, context: Any) -> None:  # type: ignore[override]
         first = await context.read()
         if first is grpc.aio.EOF:
             return
-        fault = self._check(first.greeting) or await self._serve(first.greeting.sender, context)
+        fault = self._check(first.greeting) or await self._serve(first.greeting, context)
         if fault:
             rejection = link_pb2.Rejection(kind=fault.kind, message=fault.message)
             await context.write(link_pb2.OpenResponse(rejection=rejection))
@@ -60,14 +68,15 @@ class LinkService(link_pb2_grpc.LinkServicer):
             )
         return Fault.of(error) if error else None
 
-    async def _serve(self, sender: bytes, context: Any) -> Fault | None:
+    async def _serve(self, greeting: link_pb2.Greeting, context: Any) -> Fault | None:
         try:
             core = await asyncio.wait_for(asyncio.shield(self._core), _RECOVERY_PATIENCE_S)
         except TimeoutError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, RECOVERING)
         work = asyncio.Event()
-        connection = core.open(sender, work.set)
-        reader = asyncio.create_task(self._read(core, connection, context))
+        connection = core.open(greeting.sender, work.set)
+        reception = Reception(self._files, greeting.inbox)
+        reader = asyncio.create_task(self._read(core, connection, reception, context))
         try:
             while not connection.closed:
                 work.clear()
@@ -83,17 +92,22 @@ class LinkService(link_pb2_grpc.LinkServicer):
                     timer.cancel()
         finally:
             reader.cancel()
+            reception.close()
             core.close(connection)
             self._turn()
         return connection.rejection
 
-    async def _read(self, core: Core, connection: Connection, context: Any) -> None:
+    async def _read(
+        self, core: Core, connection: Connection, reception: Reception, context: Any
+    ) -> None:
         try:
             with contextlib.suppress(FileMissing):
                 while (request := await context.read()) is not grpc.aio.EOF:
                     batches = [(batch.sequence, batch.operations) for batch in request.batches]
                     for _, operations in batches:
                         meter.received_bytes += len(operations)
+                    if linked := request.linked:
+                        reception.accept(linked)
                     core.receive(connection, batches, request.heard)
                     self._turn()
         except HerdsError as error:
