@@ -39,6 +39,19 @@ def test_the_next_value_takes_the_file(node, count, change, by_client):
     os.close(pinned)
 
 
+@pytest.mark.parametrize("by_client", [False, True])
+@pytest.mark.parametrize("change", [-70_001, 70_001])
+def test_a_spare_that_a_client_resized_fits_the_next_value(node, change, by_client):
+    _, spare = leave_spare(node, SMALL)
+    client = FileStore(None, near=node.directory)
+    assert freeze(np.ones(SMALL + change), client).path is not None
+    array = -np.arange(SMALL)
+    large = freeze(array, client if by_client else node)
+    assert spare.exists() == by_client
+    assert large.verify()
+    assert np.array_equal(thaw(large), array)
+
+
 @pytest.mark.parametrize("page_offset", [0, 16, 4000])
 @pytest.mark.parametrize("can_populate", [True, False])
 def test_a_spare_is_written_over_whole_however_it_is_copied(

@@ -58,7 +58,7 @@ class Spares:
         if nbytes < MAP_BYTES_MIN:
             return None
         similar = [(abs(n - nbytes), name) for n, name in self._listing() if n < 2 * nbytes < 4 * n]
-        for misfit, name in sorted(similar):
+        for _, name in sorted(similar):
             path = os.path.join(self._directory, name)
             with contextlib.suppress(OSError):
                 if (status := os.stat(path)).st_nlink > 1:
@@ -67,7 +67,7 @@ class Spares:
                 # In this order: an earlier taker links or moves the file before closing it.
                 if _is_only_user(file.fd) and os.stat(path).st_nlink == 1:
                     os.utime(file.fd)
-                    if misfit:
+                    if os.fstat(file.fd).st_size != nbytes:  # A client resizes, but keeps the name.
                         os.ftruncate(file.fd, nbytes)
                     if new_name:
                         os.rename(path, new_name)

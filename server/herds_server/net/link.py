@@ -142,12 +142,19 @@ class Shortcut:
         if self._connection.closed:
             self._connection = self._core.open(self._sender, self._deliver_soon)
         batches, heard = self._line.take()
-        if batches:
+        if not batches:
+            return
+        try:
             self._core.receive(
                 self._connection, [(b.sequence, b.operations) for b in batches], heard
             )
-            self._turn()
+        except Exception as error:  # Nothing would resend the batch, so nobody may wait for it.
+            self._line.lost(
+                Fault.raised(HerdsError, f"PE {self._line.pe}, reading a batch,", error)
+            )
+        else:
             self._loop.call_soon(self.wake)
+        self._turn()
 
     async def close(self) -> None:
         self._core.close(self._connection)
