@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from herds.program.parcels import pack, unpack
 from herds.program.traffic import Traffic
 from herds_proto.pickling import dumps
 
@@ -48,15 +49,11 @@ def alltoall(traffic: Traffic, call: str, parcels: Sequence[Any]) -> list[Any]:
     pe, npes = traffic.pe, traffic.npes
     for distance in range(1, npes):
         target = (pe + distance) % npes
-        arrays: list[pickle.PickleBuffer] = []
-        rest = memoryview(dumps(parcels[target], arrays.append))
-        traffic.tell(target, call, [rest, *(array.raw() for array in arrays)])
+        traffic.tell(target, call, pack(parcels[target]))
     arrived = list(parcels)
     for distance in range(1, npes):
         source = (pe - distance) % npes
-        rest, *contents = traffic.hear(source, call)
-        copies = [bytearray(content) if content.readonly else content for content in contents]
-        arrived[source] = pickle.loads(rest, buffers=copies)
+        arrived[source] = unpack(traffic.hear(source, call))
     return arrived
 
 
