@@ -80,9 +80,11 @@ def test_toposort(pes, fresh, n, density, seed):
 @pytest.mark.parametrize(
     ("dense", "reason"),
     [
-        ([[1, 1, 0], [1, 1, 1], [0, 0, 1]], "none of the 2 rows"),
-        ([[1, 1], [0, 0]], "none of the 2 rows"),
-        ([[0, 1, 0], [0, 1, 0], [1, 1, 1]], "both need column 1"),
+        ([[1, 1, 0], [1, 1, 1], [0, 0, 1]], "none of the 3 columns"),
+        ([[1, 1, 1], [0, 1, 1], [0, 1, 1]], "none of the 2 columns"),
+        ([[1, 1], [0, 0]], "no row is left for .* column 1"),
+        ([[0, 1], [0, 1]], "no row is left for .* column 0"),
+        ([[0, 1, 0], [0, 1, 0], [1, 1, 1]], "no row is left for .* column 2"),
     ],
 )
 def test_toposort_says_when_there_is_no_triangle(pes, fresh, dense, reason):

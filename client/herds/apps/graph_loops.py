@@ -17,10 +17,12 @@ Offsets = NDArray[np.int64]
 Indices = NDArray[np.uint32]
 Reals = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-Links = NDArray[Any]  # uint32 where that can number the entries.
+Counts = NDArray[Any]  # Of PEs, in the narrowest type that holds them.
 
 _ONE = np.uint64(1)
 _AHEAD = 8  # How many items before its use a random place is prefetched.
+_STEP = np.uint64(_AHEAD)
+_SHARED = np.uint32(1 << 31)  # With other PEs, no PE has more rows than this.
 _LINE = LINE_BYTES // 4  # In indices.
 _BLOCK = 256  # Items that are looked up together, so that their cache misses overlap.
 
@@ -222,75 +224,71 @@ def _count_marked(vertices: Indices, count: Any, marks: Indices) -> int:
 
 
 @compiled
-def link_columns(
-    offsets: Offsets, columns: Indices, heads: Links, links: Links, left: Indices
-) -> None:
-    """Chain each column's entries from its head: `links[entry + 1]` is (row, next link or 0).
+def tally_columns(offsets: Offsets, columns: Indices, left: Indices) -> Flags:
+    """Give each column's `left` the number of its slots and their exclusive or. Has it any?"""
+    for slot in range(len(offsets) - 1):
+        for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + 1])):
+            left[columns[entry], 0] += 1
+            left[columns[entry], 1] ^= slot
+    return left[:, 0] != 0
 
-    A row's `left` is the number of its columns and their exclusive or.
-    """
-    last = np.uint64(len(columns) - 1)
-    for row in range(len(offsets) - 1):
-        mixed = 0
-        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            prefetch(heads, columns[min(entry + np.uint64(2 * _AHEAD), last)])
-            column, link = columns[entry], entry + _ONE
-            links[link, 0], links[link, 1] = row, heads[column]
-            heads[column] = link
-            mixed ^= column
-        left[row, 0], left[row, 1] = offsets[row + 1] - offsets[row], mixed
+
+@compiled
+def mark_shared(others: Counts, left: Indices) -> Indices:
+    """Flag the count of each column that other PEs have too. List those with one entry in all."""
+    for column in range(len(left)):
+        left[column, 0] += _SHARED * (others[column] != 0)
+    return np.flatnonzero(left[:, 0] == 1).astype(np.uint32)
 
 
 @compiled
 def peel(
-    columns: Indices, ready: Indices, heads: Links, links: Links, left: Indices, pivots: Indices
-) -> Indices:
-    """Strike out `columns`, and that of each row which is `ready` or so comes down to one.
+    ready: Indices,
+    heard: Indices,
+    offsets: Offsets,
+    columns: Indices,
+    left: Indices,
+    others: Counts,
+    room: Indices,
+    pe: int,
+    npes: int,
+) -> tuple[Indices, Indices]:
+    """Strike out the row of each column that is `ready`, or so comes down to one entry.
 
-    Returns these rows, each with its column, in the order in which they came down.
+    Another PE has left each column that was `heard`. Returns the rows, each with its column, in the
+    order in which they were struck; and the columns that this PE has left to others.
     """
-    listed = done = np.uint64(0)
-    for row in ready:
-        pivots[listed, 0] = row
-        listed += _ONE
-    while len(columns) or done < listed:
-        chains = np.empty((len(columns) + np.int64(listed - done), 2), links.dtype)
-        for i in range(len(columns)):
-            chains[i, 1] = columns[i]
-        live, wave, listed = np.uint64(len(columns)), range(done, listed), done
-        for i in wave:
-            row = pivots[i, 0]
-            if left[row, 0] == 1:  # Unless it has lost its last column too.
-                pivots[listed, 0], pivots[listed, 1] = row, left[row, 1]
-                chains[live, 1] = left[row, 1]
-                listed, live = listed + _ONE, live + _ONE
-        for i in range(live):
-            chains[i, 0], heads[chains[i, 1]] = heads[chains[i, 1]], 0
-        done, columns = listed, columns[:0]
-        listed = _strike(chains[:live], links, left, pivots, listed)
-    return pivots[:done]
+    queue, emptied = room[0], room[1]
+    queue[: len(ready)] = ready
+    queued, gone = np.uint64(len(ready)), np.uint64(0)
+    for column in heard:
+        others[column] -= 1
+        is_ours = others[column] == 0
+        left[column, 0] -= _SHARED * is_ours
+        queue[queued] = column
+        queued += np.uint64(is_ours & (left[column, 0] == 1))
 
+    at = struck = np.uint64(0)
+    while at < queued:
+        far, soon = min(at + _STEP + _STEP, queued - _ONE), min(at + _STEP, queued - _ONE)
+        prefetch(offsets, left[queue[far], 1])
+        prefetch(columns, offsets[left[queue[soon], 1]])
+        prefetch(columns, offsets[left[queue[soon], 1]] + _LINE - 1)
+        pivot, at = queue[at], at + _ONE
+        if left[pivot, 0] != 1:  # Its row went for another column.
+            continue
+        slot = left[pivot, 1]
+        for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + _ONE])):
+            column = columns[entry]
+            count = left[column, 0] = np.uint32(left[column, 0] - 1)
+            left[column, 1] ^= slot
+            queue[queued] = emptied[gone] = column
+            queued += np.uint64(count == 1)
+            gone += np.uint64(count == _SHARED)
+        queue[struck], left[pivot, 1] = pivot, slot
+        struck += _ONE
 
-@compiled
-def _strike(chains: Links, links: Links, left: Indices, pivots: Indices, listed: Any) -> Any:
-    """Follow all chains, each a link and its column, in step. List the rows left with one."""
-    rows, live = np.empty(len(chains), np.uint32), np.uint64(len(chains))
-    while live:
-        kept = np.uint64(0)
-        for i in range(live):
-            link, column = chains[i, 0], chains[i, 1]
-            chains[kept, 0], chains[kept, 1] = link, column
-            kept += np.uint64(link != 0)
-        live = kept
-        for i in range(live):
-            link = chains[i, 0]
-            rows[i], chains[i, 0] = links[link, 0], links[link, 1]
-            prefetch(left, 2 * np.int64(rows[i]))
-        for i in range(live):
-            row = rows[i]
-            prefetch(links, 2 * np.int64(chains[i, 0]))
-            left[row, 0] -= 1
-            left[row, 1] ^= chains[i, 1]
-            pivots[listed, 0] = row
-            listed += np.uint64(left[row, 0] == 1)
-    return listed
+    pivots = np.empty((np.int64(struck), 2), np.uint32)
+    for i in range(struck):
+        pivots[i, 0], pivots[i, 1] = left[queue[i], 1] * npes + pe, queue[i]
+    return pivots, emptied[:gone].copy()

@@ -1,9 +1,9 @@
 """Finds the triangle in a shuffled triangular matrix.
 
-The last row of an upper triangular matrix has one entry. So rows with one entry go last, their
-columns are struck out, and that leaves other rows with one entry. A row keeps only the count and
-the exclusive or of its columns, which names the last one. Each PE goes as far as it can with its
-own rows before the PEs tell one another which columns they have struck.
+The first column of an upper triangular matrix has one entry. So columns with one entry go first,
+their rows are struck out, and that leaves other columns with one entry. For each column a PE keeps
+only the count and the exclusive or of its own rows, which names the last one, and how many other
+PEs have any. It goes as far as it can before the PEs tell one another which columns they have left.
 """
 
 from __future__ import annotations
@@ -35,32 +35,32 @@ def _toposort(ctx: ProgramContext, matrix: Matrix) -> Array:
     from herds.apps import graph_loops as loops
 
     n, rows = matrix.shape[0], matrix.local_rows()
-    link = np.uint32 if len(rows.columns) < 2**32 else np.uint64
-    heads, links = np.zeros(n, link), np.empty((len(rows.columns) + 1, 2), link)
-    left, room = np.empty((2, rows.height + 1, 2), np.uint32)
-    loops.link_columns(rows.offsets, rows.columns, heads, links, left)
+    left = np.zeros((n, 2), np.uint32)
+    is_held = loops.tally_columns(rows.offsets, rows.columns, left)
+    others = ctx.allreduce(is_held.astype(np.min_scalar_type(ctx.npes))) - is_held
+    ready = loops.mark_shared(others, left)
 
-    ready = np.flatnonzero(rows.lengths() == 1).astype(np.uint32)
-    struck, found, unplaced = ready[:0], [room[:0]], n
+    state = rows.offsets, rows.columns, left, others, np.empty((2, n + 1), np.uint32)
+    heard, found, unplaced = ready[:0], [left[:0]], n
     while unplaced:
-        mine = loops.peel(struck, ready, heads, links, left, room).copy()
-        mine[:, 0] = mine[:, 0] * ctx.npes + ctx.pe
-        level = ctx.alltoall([mine] * ctx.npes)
-        if not any(map(len, level)):
+        level = ctx.alltoall([loops.peel(ready, heard, *state, ctx.pe, ctx.npes)] * ctx.npes)
+        pivots, emptied = zip(*level, strict=True)
+        if not (placed := sum(map(len, pivots))):
             break
-        found += level
-        unplaced -= sum(map(len, level))
-        others = [pivots[:, 1] for pivots in level if pivots is not mine]
-        struck, ready = np.concatenate([ready[:0], *others]), ready[:0]
+        found += pivots
+        unplaced -= placed
+        ready = ready[:0]
+        heard = np.concatenate([ready, *emptied[: ctx.pe], *emptied[ctx.pe + 1 :]])
 
-    pivots = np.concatenate(found)
-    uses = np.bincount(pivots[:, 1], minlength=1)
-    if uses.max() > 1:
-        reason = f"two rows both need column {uses.argmax()} for their diagonal entry"
-    elif unplaced:
-        reason = f"none of the {unplaced:,} rows that remain has a single entry left"
+    order = np.concatenate(found)
+    if not unplaced:
+        return order[ctx.pe :: ctx.npes]
+    is_empty = (left[:, 0] == 0) & (others == 0)
+    is_empty[order[:, 1]] = False
+    if (column := ctx.allreduce(int(is_empty.argmax()) if is_empty.any() else n, "min")) < n:
+        reason = f"no row is left for the diagonal entry of column {column}"
     else:
-        return pivots[::-1][ctx.pe :: ctx.npes]
+        reason = f"none of the {unplaced:,} columns that remain has a single entry left"
     raise ValueError(
         f"no permutations make {matrix.name!r} triangular with a full diagonal: {reason}"
     )
