@@ -17,12 +17,14 @@ Offsets = NDArray[np.int64]
 Indices = NDArray[np.uint32]
 Reals = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Tallies = NDArray[np.uint64]  # The sum of some slots in the high half, their count in the low.
 Counts = NDArray[Any]  # Of PEs, in the narrowest type that holds them.
 
 _ONE = np.uint64(1)
 _AHEAD = 8  # How many items before its use a random place is prefetched.
 _STEP = np.uint64(_AHEAD)
-_SHARED = np.uint32(1 << 31)  # With other PEs, no PE has more rows than this.
+_HALF, _COUNT = np.uint64(32), np.uint64(2**32 - 1)
+_SHARED = np.uint64(1 << 31)  # In a count. With other PEs, no PE has more rows than this.
 _LINE = LINE_BYTES // 4  # In indices.
 _BLOCK = 256  # Items that are looked up together, so that their cache misses overlap.
 
@@ -224,21 +226,22 @@ def _count_marked(vertices: Indices, count: Any, marks: Indices) -> int:
 
 
 @compiled
-def tally_columns(offsets: Offsets, columns: Indices, left: Indices) -> Flags:
-    """Give each column's `left` the number of its slots and their exclusive or. Has it any?"""
+def tally_columns(offsets: Offsets, columns: Indices, left: Tallies) -> Flags:
+    """Tally each column's slots in `left`. Has it any?"""
     for slot in range(len(offsets) - 1):
+        tally = np.uint64(slot) << _HALF | _ONE
         for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + 1])):
-            left[columns[entry], 0] += 1
-            left[columns[entry], 1] ^= slot
-    return left[:, 0] != 0
+            left[columns[entry]] += tally
+    is_held: Flags = left != 0
+    return is_held
 
 
 @compiled
-def mark_shared(others: Counts, left: Indices) -> Indices:
+def mark_shared(others: Counts, left: Tallies) -> Indices:
     """Flag the count of each column that other PEs have too. List those with one entry in all."""
     for column in range(len(left)):
-        left[column, 0] += _SHARED * (others[column] != 0)
-    return np.flatnonzero(left[:, 0] == 1).astype(np.uint32)
+        left[column] += _SHARED * np.uint64(others[column] != 0)
+    return np.flatnonzero(left & _COUNT == _ONE).astype(np.uint32)
 
 
 @compiled
@@ -247,7 +250,7 @@ def peel(
     heard: Indices,
     offsets: Offsets,
     columns: Indices,
-    left: Indices,
+    left: Tallies,
     others: Counts,
     room: Indices,
     pe: int,
@@ -258,37 +261,37 @@ def peel(
     Another PE has left each column that was `heard`. Returns the rows, each with its column, in the
     order in which they were struck; and the columns that this PE has left to others.
     """
-    queue, emptied = room[0], room[1]
+    queue, emptied, slots = room[0], room[1], room[2]
     queue[: len(ready)] = ready
     queued, gone = np.uint64(len(ready)), np.uint64(0)
     for column in heard:
         others[column] -= 1
-        is_ours = others[column] == 0
-        left[column, 0] -= _SHARED * is_ours
+        left[column] = rest = left[column] - _SHARED * np.uint64(others[column] == 0)
         queue[queued] = column
-        queued += np.uint64(is_ours & (left[column, 0] == 1))
+        queued += np.uint64(rest & _COUNT == _ONE)
 
     at = struck = np.uint64(0)
     while at < queued:
         far, soon = min(at + _STEP + _STEP, queued - _ONE), min(at + _STEP, queued - _ONE)
-        prefetch(offsets, left[queue[far], 1])
-        prefetch(columns, offsets[left[queue[soon], 1]])
-        prefetch(columns, offsets[left[queue[soon], 1]] + _LINE - 1)
+        prefetch(offsets, left[queue[far]] >> _HALF)
+        start = offsets[left[queue[soon]] >> _HALF]
+        prefetch(columns, start)
+        prefetch(columns, start + _LINE - 1)
         pivot, at = queue[at], at + _ONE
-        if left[pivot, 0] != 1:  # Its row went for another column.
+        tally = left[pivot]
+        if tally == 0:  # Its row went for another column.
             continue
-        slot = left[pivot, 1]
+        slot = tally >> _HALF
         for entry in range(np.uint64(offsets[slot]), np.uint64(offsets[slot + _ONE])):
             column = columns[entry]
-            count = left[column, 0] = np.uint32(left[column, 0] - 1)
-            left[column, 1] ^= slot
+            left[column] = rest = left[column] - tally
             queue[queued] = emptied[gone] = column
-            queued += np.uint64(count == 1)
-            gone += np.uint64(count == _SHARED)
-        queue[struck], left[pivot, 1] = pivot, slot
+            queued += np.uint64(rest & _COUNT == _ONE)
+            gone += np.uint64(rest == _SHARED)
+        slots[struck], queue[struck] = slot, pivot
         struck += _ONE
 
     pivots = np.empty((np.int64(struck), 2), np.uint32)
     for i in range(struck):
-        pivots[i, 0], pivots[i, 1] = left[queue[i], 1] * npes + pe, queue[i]
+        pivots[i, 0], pivots[i, 1] = slots[i] * npes + pe, queue[i]
     return pivots, emptied[:gone].copy()

@@ -2,7 +2,7 @@
 
 The first column of an upper triangular matrix has one entry. So columns with one entry go first,
 their rows are struck out, and that leaves other columns with one entry. For each column a PE keeps
-only the count and the exclusive or of its own rows, which names the last one, and how many other
+only the count and the sum of its own rows, which names the last one, and how many other
 PEs have any. It goes as far as it can before the PEs tell one another which columns they have left.
 """
 
@@ -35,13 +35,13 @@ def _toposort(ctx: ProgramContext, matrix: Matrix) -> Array:
     from herds.apps import graph_loops as loops
 
     n, rows = matrix.shape[0], matrix.local_rows()
-    left = np.zeros((n, 2), np.uint32)
+    left = np.zeros(n, np.uint64)
     is_held = loops.tally_columns(rows.offsets, rows.columns, left)
     others = ctx.allreduce(is_held.astype(np.min_scalar_type(ctx.npes))) - is_held
     ready = loops.mark_shared(others, left)
 
-    state = rows.offsets, rows.columns, left, others, np.empty((2, n + 1), np.uint32)
-    heard, found, unplaced = ready[:0], [left[:0]], n
+    state = rows.offsets, rows.columns, left, others, np.empty((3, n + 1), np.uint32)
+    heard, found, unplaced = ready[:0], [np.empty((0, 2), np.uint32)], n
     while unplaced:
         level = ctx.alltoall([loops.peel(ready, heard, *state, ctx.pe, ctx.npes)] * ctx.npes)
         pivots, emptied = zip(*level, strict=True)
@@ -55,7 +55,7 @@ def _toposort(ctx: ProgramContext, matrix: Matrix) -> Array:
     order = np.concatenate(found)
     if not unplaced:
         return order[ctx.pe :: ctx.npes]
-    is_empty = (left[:, 0] == 0) & (others == 0)
+    is_empty = (left == 0) & (others == 0)
     is_empty[order[:, 1]] = False
     if (column := ctx.allreduce(int(is_empty.argmax()) if is_empty.any() else n, "min")) < n:
         reason = f"no row is left for the diagonal entry of column {column}"
