@@ -321,6 +321,7 @@ class Abort(Op, tag=40):
 class Mail(Op, tag=41):
     run: int
     source: int
+    serial: int  # Counts the source's letters to this rank, from 0.
     header: Any
     buffers: list[memoryview]
 

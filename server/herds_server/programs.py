@@ -5,14 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any
 
 from herds.kernel import current
 from herds.program.context import ProgramContext
-from herds.program.mailbox import Letter
 from herds.session.session import Session
 from herds_proto import ops
 from herds_proto.errors import Cancelled, Fault, HerdsError, NodeLost, ProgramError, VersionMismatch
@@ -21,6 +19,7 @@ from herds_proto.values import Stored, freeze
 from herds_server.core.connection import Connection
 from herds_server.evaluation.evaluator import without_our_frames
 from herds_server.evaluation.library import Library, thawed
+from herds_server.mail import RankMailbox
 from herds_server.monitoring.jobs import ProgramJob
 from herds_server.monitoring.monitor import Monitor
 from herds_server.worker import Interrupted, Worker
@@ -31,38 +30,16 @@ _RUNS_REMEMBERED = 64
 _EARLY_RUNS_MAX = 4
 
 
+@dataclass(eq=False)
 class _Rank:
-    """One run on this node, and its mailbox."""
+    """One run on this node."""
 
-    def __init__(self, run: int, session: Session, pe: int) -> None:
-        self.pe, self.npes = pe, session.npes
-        self.letters: SimpleQueue[Letter | None] = SimpleQueue()
-        self.abort: Fault | None = None
-        self.outcome: Stored | Fault = None
-        self.started = self.succeeded = False
-        self.job: ProgramJob | None = None
-        self._run, self._session = run, session
-
-    def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
-        self._check()
-        self._session.tell(pe, ops.Mail(self._run, self.pe, header, list(buffers)))
-
-    def receive(self, *, block: bool) -> Letter | None:
-        self._check()
-        try:
-            letter = self.letters.get(block)
-        except Empty:
-            return None
-        self._check()
-        return letter
-
-    def publish(self) -> None:
-        self._check()
-        self._session.publish()
-
-    def _check(self) -> None:
-        if self.abort:
-            raise Interrupted
+    mailbox: RankMailbox
+    abort: Fault | None = None
+    outcome: Stored | Fault = None
+    started: bool = False
+    succeeded: bool = False
+    job: ProgramJob | None = None
 
 
 class Programs:
@@ -87,7 +64,7 @@ class Programs:
         rank = self._ranks.get(request.run) or self._expect(request.run)
         match request:
             case ops.Mail():
-                rank.letters.put(Letter(request.source, request.header, request.buffers))
+                rank.mailbox.deliver(request)
             case ops.Abort():
                 self._abort(rank)
             case ops.Run():
@@ -109,7 +86,7 @@ class Programs:
         early = [other for other, rank in self._ranks.items() if not rank.started]
         for other in early[:-_EARLY_RUNS_MAX]:
             del self._ranks[other]
-        self._ranks[run] = _Rank(run, self._session, self._pe)
+        self._ranks[run] = _Rank(RankMailbox(run, self._pe, self._session))
         return self._ranks[run]
 
     def _on_break(self, fault: Fault) -> None:
@@ -120,7 +97,7 @@ class Programs:
     def _abort(self, rank: _Rank, fault: Fault | None = None) -> None:
         if rank.abort is None:
             rank.abort = fault or Fault.of(ProgramError(f"rank {self._pe} was aborted"))
-            rank.letters.put(None)
+            rank.mailbox.abort()
             with self._session.lock:
                 if self._running is rank:
                     self._session.stop(Interrupted)
@@ -133,6 +110,7 @@ class Programs:
 
     def _done(self, connection: Connection, request: ops.Run, rank: _Rank) -> None:
         del self._ranks[request.run]
+        rank.mailbox.close()
         self._ended.append(request.run)
         if rank.job:
             self._monitor.end_program(rank.job)
@@ -156,7 +134,7 @@ class Programs:
         try:
             if rank.abort:
                 raise Interrupted
-            context = current.context = ProgramContext(self._session, rank)
+            context = current.context = ProgramContext(self._session, rank.mailbox)
             self._uploads.clear()
             self._uploads[request.program.code] = request.program
             program = self._library.function(request.program.code, request.captures)

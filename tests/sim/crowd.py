@@ -60,7 +60,7 @@ class _Mailbox:
     def send(self, pe, header, buffers=()):
         self.letters_sent += 1
         self._count(self.pe, pe, sum(buffer.nbytes for buffer in buffers))
-        self.client._session.tell(pe, ops.Mail(0, self.pe, header, list(buffers)))
+        self.client._session.tell(pe, ops.Mail(0, self.pe, 0, header, list(buffers)))
 
     def deliver(self, letter):
         self._letters.append(letter)

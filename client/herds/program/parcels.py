@@ -46,13 +46,16 @@ def _outline(x: Any, contents: list[pickle.PickleBuffer]) -> Any:
         return x
     if kind is tuple:
         return tuple([_outline(item, contents) for item in x])
-    if kind is np.ndarray and x.dtype.isbuiltin == 1 and x.dtype.kind in "biufc":
-        contents.append(pickle.PickleBuffer(np.ascontiguousarray(x)))
-        return [x.shape, x.dtype.char]
+    if kind is np.ndarray and x.dtype.kind in "biufc" and x.dtype.metadata is None:
+        contents.append(pickle.PickleBuffer(np.ascontiguousarray(x).data))
+        return [x.shape, x.dtype.str]
     raise _Intricate
 
 
 def _filled(outline: Any, contents: Iterator[Any]) -> Any:
     if type(outline) is tuple:
         return tuple([_filled(item, contents) for item in outline])
-    return np.ndarray(*outline, next(contents)) if type(outline) is list else outline
+    if type(outline) is list:
+        shape, dtype = outline
+        return np.ndarray(shape, dtype, next(contents))
+    return outline

@@ -32,6 +32,7 @@ from herds_proto.values.spares import Spares
 
 LEASE_SECONDS = 600.0
 INBOX_SUFFIX = ".inbox"  # See `herds_proto.link.handover`.
+SOCKET_SUFFIX = ".socket"  # A running program's.
 
 _DIGEST = re.compile("[0-9a-f]{32}")
 _FILE_MODE = 0o644  # Either end of a hard link can read it; the directory keeps others out.
@@ -284,6 +285,8 @@ class FileStore:
                     self._unlink_unless_wanted(name)
                 elif name.endswith(INBOX_SUFFIX):
                     shutil.rmtree(self.directory / name, ignore_errors=True)
+                elif name.endswith(SOCKET_SUFFIX):
+                    (self.directory / name).unlink(missing_ok=True)
 
     def _unlink_unless_wanted(self, name: str) -> None:
         assert self.directory is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 
 from herds.session.line import Line
 from herds.session.network import GrpcNetwork, Pump
@@ -77,6 +78,13 @@ class InsideNetwork(GrpcNetwork):
     ) -> None:
         super().__init__(config.peers, asyncio.get_running_loop(), files)
         self._rank, self._core, self._turn = config.rank, core, turn
+
+    def home(self, pe: int) -> Path | None:
+        """A node's directory of values, once it is known that we share it."""
+        if pe == self._rank:
+            return self.files.directory if self._peers.share_files else None
+        pump = self._pumps.get(pe)
+        return pump.files.directory if type(pump) is Stream else None
 
     def open_pump(self, line: Line) -> Pump:
         if line.pe == self._rank:
