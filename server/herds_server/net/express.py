@@ -13,7 +13,8 @@ from pathlib import Path
 
 from herds_proto.values.store import SOCKET_SUFFIX
 
-DATAGRAM_BYTES_MAX = 192 << 10  # Below Linux's default limit.
+DATAGRAM_BYTES_MAX = 640 << 10  # A batch fits.
+_BUFFER_BYTES = 4 << 20  # Linux grants what `net.core.wmem_max` allows.
 
 
 class Express:
@@ -25,6 +26,7 @@ class Express:
         self._addresses: dict[Path, str] = {}
         with contextlib.ExitStack() as self._cleanup:
             self._socket, self._bell = self._new_socket(), self._new_socket()
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             self._socket.bind(self._address(home))
             self._bell.connect(self._address(home))  # So it rings even if the name is removed.
             self._cleanup.callback((home / self._name).unlink, missing_ok=True)
