@@ -1,5 +1,8 @@
 """Ranges of keys: stored as blocks, yet each key in one is an ordinary key."""
 
+import functools
+import threading
+
 import numpy as np
 import pytest
 
@@ -197,6 +200,63 @@ def test_a_write_in_one_call_of_a_map_shows_in_no_other(cluster, ns, options):
     assert cluster.fetch(out) == [(1, 1, 1, 1)] * 9
     lengths = cluster.map(KeyRange(ns, range(9), 2), lambda row: row.append(0) or len(row), [rows])
     assert cluster.fetch(lengths) == [1] * 9
+
+
+class Counter:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __call__(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.calls
+
+    def append(self):
+        self.log.append(0)
+        return len(self.log) - 100
+
+    def lock(self):
+        self.locks = [*getattr(self, "locks", ()), threading.Lock()]
+        return len(self.locks)
+
+
+def counting():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return count
+
+
+def wrapping(inner):
+    return lambda: inner()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(counting(), wrapping(counting()), functools.partial(counting())),
+        *(Counter(), Counter(calls=0), Counter(other=1), wrapping(Counter())),
+        *(Counter(log=[0] * 100).append, Counter(other=1).lock),
+    ],
+)
+def test_a_mapped_function_keeps_no_state_from_call_to_call(cluster, ns, fn):
+    assert cluster.fetch(cluster.map(KeyRange(ns, range(30)), fn, chunk=5)) == [1] * 30
+
+
+def test_a_mapped_function_that_only_reads_its_state_runs_once_for_each_key(cluster, ns, tmp_path):
+    class Model:
+        def __init__(self):
+            self.weights, self.names = np.ones(10_000), {"a", "b"}
+
+        def __call__(self):
+            with (tmp_path / "calls").open("a") as file:
+                return file.write("x") * self.weights[0]
+
+    assert cluster.fetch(cluster.map(KeyRange(ns, range(30)), Model(), chunk=5)) == [1] * 30
+    assert (tmp_path / "calls").read_text() == "x" * 30
 
 
 def test_one_key_of_a_lazy_range_evaluates_one_chunk(cluster, ns):

@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from herds.kernel import KernelContext
 from herds_proto.blocks import Ragged, Scalars, block_of, from_plain, to_plain
 from herds_proto.keys import Address, Ref, check_pe, parse
 from herds_proto.ops import Options, Transform
-from herds_proto.values import FileStore, Stored, freeze, layout, thaw
+from herds_proto.values import FileStore, Stored, freeze, thaw
 from herds_server.core.residents import Resident, on_host
 from herds_server.evaluation.library import Library, thawed
 from herds_server.evaluation.voting import Judge, Result
+from herds_server.evaluation.writes import Witness
 
 _PLAIN = Options()
 _IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
@@ -133,10 +133,10 @@ class Kernels:
 
     def _each(self, recipe: Transform, inputs: list[Stored], attempt: int, replica: int) -> Result:
         """A chunk's calls share one copy of what they have in common, unless one writes to it."""
-        captures, arguments = thawed(recipe.captures), thawed([*inputs, *recipe.args])
-        spans = _spans(recipe)
-        common = _Watch(captures + [v for v, own in zip(arguments, spans, strict=True) if not own])
-        function = self._library.loaded(recipe.code).bind(captures)
+        function = self._library.function(recipe.code, recipe.captures)
+        arguments, spans = thawed([*inputs, *recipe.args]), _spans(recipe)
+        shared = [value for value, own in zip(arguments, spans, strict=True) if not own]
+        common = Witness([function, *(v for v in shared if not isinstance(v, _IMMUTABLE))])
         columns = [
             _elements(value) if own else itertools.repeat(value)
             for value, own in zip(arguments, spans, strict=True)
@@ -148,10 +148,10 @@ class Kernels:
         try:
             values.extend(itertools.islice(itertools.starmap(function, rows), count))
         except Exception:
-            if not common.was_written():
+            if not common.saw_a_write():
                 raise
         else:
-            if not common.was_written():
+            if not common.saw_a_write():
                 if len(values) < count:  # `extend` took it for the end.
                     raise StopIteration
                 return self._block_result(values)
@@ -205,26 +205,6 @@ class Kernels:
         if Ref in set(map(type, values)):
             raise TypeError("a mapped kernel cannot return a Ref; use transform for these keys")
         return self._with_definitions(freeze(to_plain(block_of(values)), self._files))
-
-
-class _Watch:
-    """Tells whether any of some values has been written to."""
-
-    def __init__(self, values: list[Any]) -> None:
-        self._values = [value for value in values if not isinstance(value, _IMMUTABLE)]
-        self._checksums = self._measure()
-
-    def was_written(self) -> bool:
-        return self._measure() != self._checksums
-
-    def _measure(self) -> list[bytes]:
-        checksums = []
-        for value in self._values:
-            checksum = xxhash.xxh3_128()
-            for piece in layout.stream(layout.split(value)[0]):
-                checksum.update(piece)
-            checksums.append(checksum.digest())
-        return checksums
 
 
 def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:
