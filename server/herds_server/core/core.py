@@ -195,7 +195,7 @@ class Core:
         self.graph.relay.tick(idle=not (self.graph.queued or self.graph.blocked))
         patience_s = self._node_timeout + _LEASE_SLACK_S
         for sender in self._senders.overdue_tenants(patience_s * _TICKS_PER_S):
-            self._release(sender, ops.Selection([], [*sender.leases]))
+            self._evict(sender)
         # A kernel gets one tick of grace, in case its caller only timed out and comes back.
         obstacle, previous = self._scheduler.obstacle(), self._obstacle
         self._obstacle = obstacle
@@ -285,9 +285,12 @@ class Core:
             case ops.ForgetUploads() if sender:
                 sender.uploads, sender.uploads_changed = (sender.uploads[1], []), True
             case ops.Goodbye() if sender:
-                if sender.leases:
-                    self._release(sender, ops.Selection([], [*sender.leases]))
+                self._evict(sender)
                 self._senders.forget(sender)
+
+    def _evict(self, sender: Sender) -> None:
+        if sender.leases:
+            self._release(sender, ops.Selection([], [*sender.leases]))
 
     def _release(self, sender: Sender, selection: ops.Selection) -> None:
         sender.leases = tuple(name for name in sender.leases if name not in selection.namespaces)

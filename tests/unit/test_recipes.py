@@ -1,0 +1,27 @@
+import pytest
+
+from herds_proto.keys import pack
+from herds_proto.ops import Builtin, Options, Transform
+from herds_proto.values import FileStore, freeze
+from herds_server.core.recipes import Recipes
+
+OUT, SOURCE = pack((0, "out", 0, 0)), pack((1, "source", 0, 0))
+ATOMS = (None, True, 1, -(2**63), 1.0, -0.0, float("nan"), "é", b"e")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "is_packed"),
+    [
+        (Transform(OUT, -(2**63)), True),
+        (Transform(OUT, 5000, (SOURCE, SOURCE), ATOMS, ATOMS[::-1]), True),
+        (Transform(OUT, int(Builtin.PICK), (SOURCE,), (3,)), True),
+        (Transform(OUT, 5000, (), (freeze([1], FileStore(None)),)), False),
+        (Transform(OUT, 5000, (), (), (), Options(retries=1)), False),
+    ],
+)
+def test_a_shelved_recipe_reads_as_it_did(recipe, is_packed):
+    recipes = Recipes({OUT: recipe})
+    recipes.shelve([OUT, OUT, SOURCE])
+    assert repr(recipes.of(OUT)) == repr(recipe)
+    assert recipes.of(SOURCE) is None
+    assert recipes.shelved_codes() == ({recipe.code} if is_packed else set())
