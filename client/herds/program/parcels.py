@@ -46,9 +46,11 @@ def _outline(x: Any, contents: list[pickle.PickleBuffer]) -> Any:
         return x
     if kind is tuple:
         return tuple([_outline(item, contents) for item in x])
-    if kind is np.ndarray and x.dtype.kind in "biufc" and x.dtype.metadata is None:
-        contents.append(pickle.PickleBuffer(np.ascontiguousarray(x).data))
-        return [x.shape, x.dtype.str]
+    if kind is np.ndarray and x.flags.c_contiguous and x.dtype.isnative:
+        dtype = x.dtype
+        if dtype.kind in "biufc" and dtype.metadata is None:
+            contents.append(pickle.PickleBuffer(x.data))
+            return [x.shape, dtype.char]
     raise _Intricate
 
 
