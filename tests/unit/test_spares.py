@@ -1,6 +1,9 @@
 """A dead value's file is written over only if nobody can still see it."""
 
 import os
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +69,46 @@ def test_a_spare_is_written_over_whole_however_it_is_copied(
     assert not node.spares.any
     assert large.verify()
     assert np.array_equal(thaw(large), array)
+
+
+@pytest.mark.parametrize("by_client", [False, True])
+def test_a_helper_that_outlives_an_interrupted_write_harms_no_other_value(
+    node, monkeypatch, by_client
+):
+    store = FileStore(None, near=node.directory) if by_client else node
+    leave_spare(node, STREAMED)
+    stalled, resume, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def advise(pages, advice):
+        if threading.current_thread() is caller:
+            stalled.wait()
+            raise KeyboardInterrupt
+        stalled.set()
+        resume.wait()
+        return True
+
+    def help_alone(job):
+        threading.Thread(target=lambda: (job(), ended.set())).start()
+
+    caller = threading.current_thread()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(draft, "advise", advise)
+        patch.setattr(draft, "_HELPERS", 1)
+        patch.setattr(draft, "_helpers", lambda pid: SimpleNamespace(put=help_alone))
+        freeze(np.ones(STREAMED, int), store)
+    large = freeze(array := -np.arange(STREAMED), store)
+    resume.set()
+    ended.wait()
+    assert np.array_equal(thaw(large), array)
+
+
+def test_a_forked_child_keeps_no_spare_mapped(node):
+    leave_spare(node, STREAMED)
+    client = FileStore(None, near=node.directory)
+    freeze(np.ones(STREAMED), client)
+    if (child := os.fork()) == 0:
+        os._exit(str(node.directory) in Path("/proc/self/maps").read_text())
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_mapped_file_is_left_alone(node):

@@ -90,8 +90,14 @@ class OpenFile:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.pages: NDArray[np.uint8] | None = None
-        self.close = weakref.finalize(self, os.close, fd)
-        self.close.atexit = False
+        self.is_being_written = False  # By threads that nobody waits for.
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False
+
+    def close(self) -> None:
+        """Now, or else when its last writer lets go. Until then no other value can take it."""
+        if not self.is_being_written:
+            self._close()
 
     def map(self, nbytes: int) -> NDArray[np.uint8]:
         """Populate a page before writing it: a full disk fails that call, but is else a SIGBUS."""

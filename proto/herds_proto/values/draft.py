@@ -7,10 +7,11 @@ import errno
 import functools
 import mmap
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from queue import SimpleQueue
 
 from herds_proto.values.checksum import Checksum, Extent, cut
 from herds_proto.values.disk import OpenFile, advise, space_checked
@@ -19,6 +20,8 @@ _SHARED_BYTES_MIN = 4 << 20
 _HELPERS = min(len(os.sched_getaffinity(0)) - 1, 3)  # More would only wait for memory.
 _CACHED_BYTES = 512 << 10  # So much is still in the core's own cache for its checksum.
 _MADV_POPULATE_WRITE = 23
+
+_Write = Callable[[int, memoryview], None]
 
 
 class Draft:
@@ -75,15 +78,18 @@ class Draft:
             if not self._has_pages:  # Or a value of any size would count as our memory.
                 advise(target, mmap.MADV_DONTNEED)
 
-        helped = [_help(_drain, blocks.pop, copy) for _ in range(_HELPERS)]
+        total, outcomes = len(blocks), SimpleQueue[Exception | None]()
+        self._file.is_being_written = True  # It stays so if we leave early, as on Ctrl-C.
         try:
-            _drain(blocks.popleft, copy if self._has_pages else self._write)
+            for _ in range(_HELPERS):
+                _helpers(os.getpid()).put(functools.partial(_help, blocks, copy, outcomes))
+            own = _drain(blocks.popleft, copy if self._has_pages else self._write)
+            for _ in range(total - own):
+                if error := outcomes.get():
+                    raise error
         finally:
             blocks.clear()
-            helped = [each for each in helped if not each.cancel()]
-            wait(helped)
-        for each in helped:
-            each.result()
+        self._file.is_being_written = False
 
     def digest(self) -> str:
         if self._written != self.nbytes:
@@ -92,18 +98,39 @@ class Draft:
 
 
 @functools.cache
-def _helpers(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_HELPERS or 1, "herds-copy")
+def _helpers(pid: int) -> SimpleQueue[Callable[[], None]]:
+    """Not an executor: its locks are taken in Python, and Ctrl-C can leave one held for ever."""
+    jobs = SimpleQueue[Callable[[], None]]()
 
-
-def _help(work: Callable[..., object], *args: object) -> Future[object]:
-    try:
-        return _helpers(os.getpid()).submit(work, *args)
-    except RuntimeError:  # Python stops every pool as a script ends. The caller does without.
-        return Future()
-
-
-def _drain(take: Callable[[], Extent], write: Callable[[int, memoryview], None]) -> None:
-    with contextlib.suppress(IndexError):
+    def serve() -> None:
         while True:
-            write(*take())
+            jobs.get()()
+
+    with contextlib.suppress(RuntimeError):  # No thread starts as a script ends. We do without.
+        for _ in range(_HELPERS):
+            threading.Thread(target=serve, name="herds-copy", daemon=True).start()
+    return jobs
+
+
+def _help(blocks: deque[Extent], write: _Write, outcomes: SimpleQueue[Exception | None]) -> None:
+    def report(offset: int, block: memoryview) -> None:
+        try:
+            write(offset, block)
+        except Exception as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
+    _drain(blocks.pop, report)
+
+
+def _drain(take: Callable[[], Extent], write: _Write) -> int:
+    """Write blocks until none is left, and count them."""
+    count = 0
+    while True:
+        try:
+            extent = take()
+        except IndexError:
+            return count
+        write(*extent)
+        count += 1

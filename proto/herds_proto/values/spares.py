@@ -14,6 +14,7 @@ import secrets
 import signal
 import threading
 import time
+import weakref
 from functools import cached_property
 from pathlib import Path
 
@@ -77,7 +78,7 @@ class Spares:
 
     def expect_again(self, file: OpenFile) -> None:
         """Be done with a file that was taken. A loop will soon take it again, mapped as it is."""
-        if file.pages is None:
+        if file.pages is None or file.is_being_written:
             file.close()
         else:
             self._mapped.add(file)
@@ -118,9 +119,12 @@ class _Mapped:
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
+        self.reset()
+        _all_mapped.add(self)
+
+    def reset(self) -> None:
         self._lock = threading.Lock()
-        # By process and inode: a forked child has the same descriptors, and must not use them.
-        self._files: dict[tuple[int, int], tuple[OpenFile, int, float]] = {}
+        self._files: dict[int, tuple[OpenFile, int, float]] = {}  # By inode.
         self._is_watched = False
 
     def add(self, file: OpenFile) -> None:
@@ -128,14 +132,14 @@ class _Mapped:
         with self._lock, contextlib.suppress(RuntimeError):  # No thread starts as a script ends.
             held_bytes = sum(nbytes for _, nbytes, _ in self._files.values())
             if len(self._files) < _COUNT_MAX and held_bytes + status.st_size <= self._budget_bytes:
-                self._files[os.getpid(), status.st_ino] = file, status.st_size, time.monotonic()
+                self._files[status.st_ino] = file, status.st_size, time.monotonic()
                 if not self._is_watched:
                     threading.Thread(target=self._watch, name="herds-spares", daemon=True).start()
                     self._is_watched = True
 
     def take(self, status: os.stat_result) -> OpenFile | None:
         with self._lock:
-            entry = self._files.pop((os.getpid(), status.st_ino), None)
+            entry = self._files.pop(status.st_ino, None)
         return entry[0] if entry else None
 
     def _watch(self) -> None:
@@ -148,6 +152,18 @@ class _Mapped:
             self._files = {key: entry for key, entry in before.items() if entry[2] > since}
             self._is_watched = bool(self._files)
             return self._is_watched  # Only then does `before` go, and unmap outside the lock.
+
+
+_all_mapped = weakref.WeakSet[_Mapped]()
+
+
+def _forget_all() -> None:
+    """A forked child must neither write to its parent's files nor keep their space."""
+    for mapped in _all_mapped:
+        mapped.reset()
+
+
+os.register_at_fork(after_in_child=_forget_all)
 
 
 def _is_only_user(fd: int) -> bool:
