@@ -10,10 +10,7 @@ Pair = namedtuple("Pair", "a b")
 GRID = np.arange(12).reshape(3, 4)
 
 ARRAYS = [
-    *(
-        GRID.astype(dtype)
-        for dtype in ("?", "u1", ">i4", "f2", "g", "c16", "M8[s]", "U3", "O")
-    ),
+    *(GRID.astype(dtype) for dtype in ("?", "u1", ">i4", "f2", "g", "c16", "M8[s]", "U3", "O")),
     *(GRID.T, GRID[::2, 1:], GRID[:0], GRID[:, :0], np.array(5), np.broadcast_to(1.0, 3)),
     np.zeros(2, "i4,f8"),
     np.zeros(2, np.dtype("i4", metadata={"unit": "m"})),

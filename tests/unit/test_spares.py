@@ -57,9 +57,11 @@ def test_a_spare_that_a_client_resized_fits_the_next_value(node, change, by_clie
 
 @pytest.mark.parametrize("page_offset", [0, 16, 4000])
 @pytest.mark.parametrize("can_populate", [True, False])
+@pytest.mark.parametrize("helpers", [0, 1, 3])
 def test_a_spare_is_written_over_whole_however_it_is_copied(
-    node, monkeypatch, page_offset, can_populate
+    node, monkeypatch, page_offset, can_populate, helpers
 ):
+    monkeypatch.setattr(draft, "_HELPERS", helpers)
     leave_spare(node, STREAMED)
     if not can_populate:
         monkeypatch.setattr(draft, "_MADV_POPULATE_WRITE", -1)
@@ -79,22 +81,23 @@ def test_a_helper_that_outlives_an_interrupted_write_harms_no_other_value(
     leave_spare(node, STREAMED)
     stalled, resume, ended = threading.Event(), threading.Event(), threading.Event()
 
-    def advise(pages, advice):
-        if threading.current_thread() is caller:
-            stalled.wait()
+    def checksum(self, offset, data):
+        if stalled.is_set():
             raise KeyboardInterrupt
+
+    def help_late(job):
+        take, do = job.args
+        item = take()  # The copy of the second half.
         stalled.set()
-        resume.wait()
-        return True
+        threading.Thread(target=lambda: (resume.wait(), do(item), ended.set())).start()
 
-    def help_alone(job):
-        threading.Thread(target=lambda: (job(), ended.set())).start()
+    def helpers(pid):
+        return SimpleNamespace(put=lambda job: stalled.is_set() or help_late(job))
 
-    caller = threading.current_thread()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(draft, "advise", advise)
-        patch.setattr(draft, "_HELPERS", 1)
-        patch.setattr(draft, "_helpers", lambda pid: SimpleNamespace(put=help_alone))
+        patch.setattr(draft.Checksum, "add", checksum)
+        patch.setattr(draft, "_HELPERS", 3)
+        patch.setattr(draft, "_helpers", helpers)
         freeze(np.ones(STREAMED, int), store)
     large = freeze(array := -np.arange(STREAMED), store)
     resume.set()

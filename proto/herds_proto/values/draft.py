@@ -1,4 +1,4 @@
-"""Writes a large value into its file, taking the checksum while each part is in cache."""
+"""Writes a large value into its file and takes its checksum, on several threads."""
 
 from __future__ import annotations
 
@@ -6,22 +6,26 @@ import contextlib
 import errno
 import functools
 import mmap
+import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from herds_proto.values.checksum import Checksum, Extent, cut
 from herds_proto.values.disk import OpenFile, advise, space_checked
 
+T = TypeVar("T")
+
 _SHARED_BYTES_MIN = 4 << 20
 _HELPERS = min(len(os.sched_getaffinity(0)) - 1, 3)  # More would only wait for memory.
-_CACHED_BYTES = 512 << 10  # So much is still in the core's own cache for its checksum.
 _MADV_POPULATE_WRITE = 23
-
-_Write = Callable[[int, memoryview], None]
 
 
 class Draft:
@@ -43,52 +47,74 @@ class Draft:
             os.posix_fallocate(fd, 0, nbytes)  # Writing is a third faster into reserved space.
 
     def append(self, piece: bytes | memoryview) -> None:
-        if self._written + len(piece) > self.nbytes:
+        start, end = self._written, self._written + len(piece)
+        if end > self.nbytes:
             raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
-        blocks = cut(self._written, memoryview(piece))  # Only aligned ones get huge pages.
+        blocks = cut(start, memoryview(piece))  # Only aligned ones get huge pages.
         with space_checked(self.nbytes):
-            if len(piece) < _SHARED_BYTES_MIN:
-                _drain(blocks.popleft, self._write)
+            if len(piece) < _SHARED_BYTES_MIN or not _HELPERS:
+                for block in blocks:
+                    self._write(block)
+            elif self._has_pages and advise(self._pages()[start:end], _MADV_POPULATE_WRITE):
+                self._overwrite((start, memoryview(piece)), blocks)
             else:
-                self._share(blocks)
-        self._written += len(piece)
+                self._pages()  # Now, or two helpers might each map them.
+                self._share(blocks, self._write, self._fill)
+        self._written = end
 
-    def _write(self, offset: int, block: memoryview) -> None:
-        done = 0
+    def _pages(self) -> NDArray[np.uint8]:
+        return self._file.map(self.nbytes)
+
+    def _write(self, extent: Extent) -> None:
+        (offset, block), done = extent, 0
         while done < len(block):
             done += os.pwrite(self.fd, block[done:], offset + done)
         self._checksum.add(offset, block)  # It is in cache, and so almost free.
 
-    def _share(self, blocks: deque[Extent]) -> None:
-        """We work from the front, and helpers from the back.
+    def _fill(self, extent: Extent) -> None:
+        """Writes to one file take turns, so a helper copies into new pages, though it is slower."""
+        offset, block = extent
+        target = self._pages()[offset : offset + len(block)]
+        if advise(target, _MADV_POPULATE_WRITE):
+            target[:] = block
+            self._checksum.add(offset, block)
+            advise(target, mmap.MADV_DONTNEED)  # Or a value of any size would count as our memory.
+        else:
+            self._write(extent)
 
-        Writes to one file take turns, so helpers copy into a mapping. For new pages that is slower,
-        as the kernel zeroes them first.
-        """
-        pages = self._file.map(self.nbytes)
+    def _overwrite(self, extent: Extent, blocks: deque[Extent]) -> None:
+        """Half of the threads copy, each in one long run, since those bypass the caches."""
+        pages, run_bytes = self._pages(), -(-self.nbytes // ((_HELPERS + 1) // 2))
+        first, *others = [
+            functools.partial(pages.__setitem__, slice(offset, offset + len(run)), run)
+            for offset, run in cut(*extent, run_bytes)
+        ]
+        sums = [functools.partial(self._checksum.add, *block) for block in reversed(blocks)]
+        self._share(deque([first, *sums, *others]), operator.call, operator.call)
 
-        def copy(offset: int, block: memoryview) -> None:
-            target = pages[offset : offset + len(block)]
-            if not advise(target, _MADV_POPULATE_WRITE):
-                self._write(offset, block)
-                return
-            for start, part in cut(offset, block, _CACHED_BYTES):
-                pages[start : start + len(part)] = part
-                self._checksum.add(start, part)
-            if not self._has_pages:  # Or a value of any size would count as our memory.
-                advise(target, mmap.MADV_DONTNEED)
+    def _share(
+        self, work: deque[T], ours: Callable[[T], None], theirs: Callable[[T], None]
+    ) -> None:
+        """We work from the front, and helpers from the back."""
+        total, outcomes = len(work), SimpleQueue[Exception | None]()
 
-        total, outcomes = len(blocks), SimpleQueue[Exception | None]()
+        def report(item: T) -> None:
+            try:
+                theirs(item)
+            except Exception as error:
+                outcomes.put(error)
+            else:
+                outcomes.put(None)
+
         self._file.is_being_written = True  # It stays so if we leave early, as on Ctrl-C.
         try:
             for _ in range(_HELPERS):
-                _helpers(os.getpid()).put(functools.partial(_help, blocks, copy, outcomes))
-            own = _drain(blocks.popleft, copy if self._has_pages else self._write)
-            for _ in range(total - own):
+                _helpers(os.getpid()).put(functools.partial(_drain, work.pop, report))
+            for _ in range(total - _drain(work.popleft, ours)):
                 if error := outcomes.get():
                     raise error
         finally:
-            blocks.clear()
+            work.clear()
         self._file.is_being_written = False
 
     def digest(self) -> str:
@@ -98,9 +124,9 @@ class Draft:
 
 
 @functools.cache
-def _helpers(pid: int) -> SimpleQueue[Callable[[], None]]:
+def _helpers(pid: int) -> SimpleQueue[Callable[[], object]]:
     """Not an executor: its locks are taken in Python, and Ctrl-C can leave one held for ever."""
-    jobs = SimpleQueue[Callable[[], None]]()
+    jobs = SimpleQueue[Callable[[], object]]()
 
     def serve() -> None:
         while True:
@@ -112,25 +138,13 @@ def _helpers(pid: int) -> SimpleQueue[Callable[[], None]]:
     return jobs
 
 
-def _help(blocks: deque[Extent], write: _Write, outcomes: SimpleQueue[Exception | None]) -> None:
-    def report(offset: int, block: memoryview) -> None:
-        try:
-            write(offset, block)
-        except Exception as error:
-            outcomes.put(error)
-        else:
-            outcomes.put(None)
-
-    _drain(blocks.pop, report)
-
-
-def _drain(take: Callable[[], Extent], write: _Write) -> int:
-    """Write blocks until none is left, and count them."""
+def _drain(take: Callable[[], T], do: Callable[[T], None]) -> int:
+    """Work until nothing is left, and count the items."""
     count = 0
     while True:
         try:
-            extent = take()
+            item = take()
         except IndexError:
             return count
-        write(*extent)
+        do(item)
         count += 1
