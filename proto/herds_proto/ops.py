@@ -182,6 +182,22 @@ class Survey(Call, tag=24):
     thorough: bool
 
 
+class Lookahead(Call, tag=58):
+    """Answers with rows `[address, inputs that it lacks]`, for those that have yet to run among the
+    node's `count` newest recipes.
+
+    With a `count` of 0 the node chooses, and has no rows unless a long, thin demand is crossing it.
+    """
+
+    count: int
+
+
+class Expect(Call, tag=59):
+    """Evaluates keys that the caller's other calls will need. It has no answer."""
+
+    addresses: list[Address]
+
+
 class Contains(Call, tag=25):
     """Answers with a bool for each address."""
 
@@ -363,7 +379,7 @@ Request: TypeAlias = (
     Ping | Sync | Fetch | Settle | Survey | Contains | ListKeys | Derived | Affected | Refresh
     | Inspect | Status | TakeTurn | Run | Abort | Mail | Withdraw | Pull | Unpull | Trial | Returned
     | Describe | Scan | ListCode | Cancel | CancelRun | Identify | Restart | Monitor
-    | Stop | Collect | Recall | Abandon
+    | Stop | Collect | Recall | Abandon | Lookahead | Expect
 )  # fmt: skip
 
 

@@ -88,6 +88,12 @@ class Calls:
             line.call(request, self.inbox)
         return int(request.id)
 
+    def hint(self, pe: int, kind: Callable[..., Any], *fields: Any) -> None:
+        """Send a request that has no answer, and stands until the others are withdrawn."""
+        request = kind(next(_ids), *fields)
+        self._held.append((request.id, pe))
+        self.session.tell(pe, request)
+
     def ask_about(
         self, pe: int, kind: Callable[..., Any], addresses: list[Address], *fields: Any
     ) -> list[int]:

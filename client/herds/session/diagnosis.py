@@ -12,6 +12,7 @@ import graphlib
 from dataclasses import dataclass
 
 from herds.session.calls import Calls
+from herds.session.scouting import scout
 from herds_proto import ops
 from herds_proto.errors import CycleError, HerdsError, NodeLost, Timeout
 from herds_proto.keys import Address, describe, missing, owner, parse
@@ -36,9 +37,10 @@ def finish_or_stall(calls: Calls, *, wait: bool = False) -> Stall | None:
     previous: Stall | None = None
     while not calls.finish(0 if previous else interval):
         surveyed = now()
-        stall = _Walk(calls, thorough=bool(previous) or surveyed - began > _THOROUGH_AFTER_S).run(
-            wait
-        )
+        thorough = bool(previous) or surveyed - began > _THOROUGH_AFTER_S
+        stall = _Walk(calls, thorough=thorough).run(wait)
+        if stall is None:
+            scout(calls)
         if stall and previous and stall.reached == previous.reached and not calls.finish(0):
             return stall
         previous = stall

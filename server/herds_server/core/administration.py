@@ -49,6 +49,8 @@ class Administration:
         match request:
             case ops.Survey():
                 connection.answer(request.id, inspection.survey(connection, request))
+            case ops.Lookahead():
+                connection.answer(request.id, inspection.look_ahead(request.count))
             case ops.Contains():
                 connection.answer(request.id, list(map(self._shard.contains, request.addresses)))
             case ops.ListKeys():

@@ -340,7 +340,12 @@ class Core:
                 FetchDemand(shard, graph, connection, request.id).start(request)
             case ops.Pull():
                 connection.pulls = connection.pulls or PullDemand(shard, connection)
+                crossings = graph.crossings if graph.blocked else 0
                 graph.want(connection.pulls, request.addresses)
+                graph.crossings = crossings + bool(graph.pulls)
+            case ops.Expect():
+                connection.calls[request.id] = partial(graph.release, demand := Demand())
+                graph.want(demand, request.addresses)
             case ops.Ping():
                 connection.answer(request.id)
             case ops.Sync():

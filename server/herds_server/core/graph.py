@@ -69,6 +69,7 @@ class Graph:
         self.pulls: dict[Address, bool] = {}  # To tell the owners: ask for it, or no longer.
         self.abandoned = False  # Whether something queued may no longer be needed.
         self.progress = 0
+        self.crossings = 0  # Peers' pulls that led to ours, since nothing was last blocked.
         self._shard, self._npes, self._trials = shard, npes, trials
         self._waiters: dict[Address, dict[Address, None]] = {}
         self._watchers: dict[Address, tuple[Demand, ...]] = {}

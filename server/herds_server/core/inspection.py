@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from itertools import islice
 from typing import Any
 
 from herds_proto import ops
@@ -15,13 +16,16 @@ from herds_server.core.shard import Shard
 _LISTING_PAGE = 16384
 _CHEAP_SURVEY_ROWS = 1000
 _INPUTS_SHOWN_MAX = 100_000
+_CROSSINGS_MIN = 8
+_RECIPES_PER_CROSSING = 64  # Listing so many takes about half as long as one message.
+_LOOKAHEAD_RECIPES_MAX = 1 << 16
 
 
 class Inspection:
     def __init__(self, shard: Shard, graph: Graph) -> None:
         self._shard, self._graph = shard, graph
         self._listing: tuple[Field | None, list[Address]] | None = None
-        self._surveyed_progress = 0
+        self._surveyed_progress = self._looked_at_crossings = 0
 
     def list_keys(self, namespace: Field | None, after: Address) -> list[Address]:
         # The sorted list is only a cache, so a listing goes on after a restart.
@@ -69,6 +73,26 @@ class Inspection:
             elif not recipe and (view := shard.view(address)):
                 found |= dict.fromkeys(view.inputs)
         return [a for a in found if a in graph.queued or a in graph.blocked or a in graph.undefined]
+
+    def look_ahead(self, count: int) -> list[list[Any]]:
+        shard, graph = self._shard, self._graph
+        count = count or self._worthwhile_recipes()
+        return [
+            [address, [source for source in recipe.inputs if source not in shard.values]]
+            for address, recipe in islice(reversed(shard.recipes.items()), count)
+            if type(recipe) is ops.Transform
+            and len(recipe.inputs) <= _RECIPES_PER_CROSSING
+            and address not in shard.forwards
+            and state_of(shard, graph, address) in ("lazy", "waiting")
+        ]
+
+    def _worthwhile_recipes(self) -> int:
+        """None, unless a demand is still on its way down, and has met few keys at each crossing."""
+        crossings, before = self._graph.crossings, self._looked_at_crossings
+        self._looked_at_crossings = crossings
+        count = min(crossings * _RECIPES_PER_CROSSING, _LOOKAHEAD_RECIPES_MAX)
+        is_descending = crossings != before and crossings >= _CROSSINGS_MIN
+        return count if is_descending and 0 < 2 * len(self._graph.blocked) < count else 0
 
     def survey(self, connection: Connection, survey: ops.Survey) -> list[list[Any]]:
         graph = self._graph
