@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import sys
 import time
+from collections.abc import Awaitable
 from typing import TypeAlias
 
 import grpc
@@ -81,6 +82,11 @@ class Stream:
         self.files = RemoteFiles(channel, self._local_files, share_host=share_host)
         self.staging: FileStore | None = None  # Where to write large values bound for this node.
 
+    async def _rebind_after(self, reopening: Awaitable[None]) -> None:
+        with contextlib.suppress(ConfigError):  # Somebody may be replacing the credentials.
+            await reopening
+        self._bind()
+
     def _has_moved(self) -> bool:
         if moved := self._route.follow():
             self._bind()
@@ -111,12 +117,9 @@ class Stream:
         if not (isinstance(error, ConfigError) and self._route.is_named):
             self._caller.lost(Fault.of(error))
             return
-        if time.monotonic() - self._down_since >= self._timeout:
-            self._caller.lost(Fault.of(error))
-            self._overdue = True
-        with contextlib.suppress(ConfigError):  # Somebody may be replacing the credentials.
-            await self._route.look_up_again()
-        self._bind()
+        if self._is_due():
+            self._report_overdue(error)
+        await self._rebind_after(self._route.look_up_again())
 
     async def _consider_lost(self, error: Exception, *, at_once: bool) -> None:
         reason = "it does not answer"
@@ -125,21 +128,25 @@ class Stream:
             if refusal := await diagnose_refusal(self._route.peers, self._rank, error):
                 self._caller.lost(Fault.of(refusal))
                 return
-        is_due = time.monotonic() - self._down_since >= self._timeout
+        is_due = self._is_due()
         is_stale = is_due and at_once and not (self._overdue or self._channel_is_new)
         if is_stale:  # While it backs off, gRPC repeats its last failure without trying.
-            with contextlib.suppress(ConfigError):
-                await self._route.reopen()
-            self._bind()
+            await self._rebind_after(self._route.reopen())
         elif is_due:
             waited = self._timeout >= _RETRY_S_MIN
             absence = f"has been away for over {self._timeout:g} s" if waited else "is away"
             message = f"PE {self._rank} at {self._route.address} {absence} ({reason})"
             if waited and reason != RECOVERING:
                 message += ". Start its node again; it will resume from its journal."
-            self._caller.lost(Fault.of(NodeLost(message)))
-            self._overdue = True
+            self._report_overdue(NodeLost(message))
         self._channel_is_new = is_stale
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._down_since >= self._timeout
+
+    def _report_overdue(self, error: HerdsError) -> None:
+        self._caller.lost(Fault.of(error))
+        self._overdue = True
 
     async def _serve(self) -> None:
         call, self._greeting.inbox = self._stub.Open(), self._handover.token
