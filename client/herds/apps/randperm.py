@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from herds.sparse.generators import check_seed
 from herds.sparse.spmd import Caller, check_caller
 from herds_proto.errors import ProgramError
 
@@ -36,8 +37,7 @@ def randperm(caller: Caller, n: int, seed: int | None = None) -> NDArray[np.int6
     n = operator.index(n)
     if n < 0:
         raise ValueError(f"n must not be negative, but is {n}")
-    if seed is not None and operator.index(seed) < 0:
-        raise ValueError(f"seed must not be negative, but is {seed}")
+    check_seed(seed)
     if caller.pe is None:
         return np.concatenate(caller.run(randperm, n, seed))
     ctx = cast("ProgramContext", caller)

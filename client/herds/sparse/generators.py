@@ -45,7 +45,7 @@ def erdos_renyi(
     n, _ = check_shape((n, n))
     if not 0 <= p <= 1:
         raise ValueError(f"p is a probability, from 0 to 1, not {p}")
-    return make(caller, name, _erdos_renyi, n, p, _checked(seed), directed, weighted)
+    return make(caller, name, _erdos_renyi, n, p, check_seed(seed), directed, weighted)
 
 
 def geometric(
@@ -61,7 +61,7 @@ def geometric(
     n, _ = check_shape((n, n))
     if not radius >= 0:
         raise ValueError(f"radius must be zero or more, not {radius}")
-    return make(caller, name, _geometric, n, radius, _checked(seed), weighted)
+    return make(caller, name, _geometric, n, radius, check_seed(seed), weighted)
 
 
 def rmat(
@@ -86,7 +86,7 @@ def rmat(
         raise ValueError(f"edges must not be negative, but is {edges}")
     if len(quadrants) != 4 or min(quadrants) < 0 or not math.isclose(sum(quadrants), 1):
         raise ValueError(f"quadrants must be four probabilities that sum to 1, not {quadrants}")
-    options = quadrants, _checked(seed), directed, weighted
+    options = quadrants, check_seed(seed), directed, weighted
     return make(caller, name, _rmat, int(scale), int(edges), *options)
 
 
@@ -179,7 +179,7 @@ def scatter_points(ctx: ProgramContext, n: int, seed: int | None) -> tuple[Array
     return np.concatenate(ids), np.concatenate(points)
 
 
-def _checked(seed: int | None) -> int | None:
+def check_seed(seed: int | None) -> int | None:
     if seed is not None and operator.index(seed) < 0:
         raise ValueError(f"seed must not be negative, but is {seed}")
     return seed

@@ -18,6 +18,7 @@ from herds.sparse import algebra, spmd, store
 from herds.sparse.rows import Array, Rows
 from herds.sparse.spmd import Caller
 from herds.sparse.store import Header, Name
+from herds_proto.keys import check_field
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -47,7 +48,7 @@ class Matrix:
     @functools.cached_property
     def labels(self) -> Array:
         """Every row's id: the one in its edge list, or else its number."""
-        labels = store.load_labels(self.caller, self.name, self._header, range(self.shape[0]))
+        labels = self.labels_of(range(self.shape[0]))
         labels.flags.writeable = False
         return labels
 
@@ -55,16 +56,16 @@ class Matrix:
         """Row `i`'s columns, ascending, and their values. A pattern's values are ones."""
         if not 0 <= operator.index(i) < self.shape[0]:
             raise IndexError(f"row {i} is out of range: {self.name!r} has {self.shape[0]:,} rows")
-        rows = store.load(self.caller, self.name, self._header, range(i, i + 1))
+        rows = self.rows(range(i, i + 1))
         return rows.columns.astype(np.int64), rows.numbers()
 
     def local_rows(self, pe: int | None = None) -> Rows:
         """The rows that one PE holds, by default the calling program's. It is not collective."""
-        return store.load(self.caller, self.name, self._header, self._share(pe))
+        return self.rows(self._share(pe))
 
     def local_labels(self, pe: int | None = None) -> Array:
         """The labels of `local_rows(pe)`."""
-        return store.load_labels(self.caller, self.name, self._header, self._share(pe))
+        return self.labels_of(self._share(pe))
 
     def rows(self, indices: range) -> Rows:
         """Any range of rows, from wherever they are. It is not collective."""
@@ -94,7 +95,7 @@ class Matrix:
         """The whole matrix as a `scipy.sparse.csr_array`. A pattern's values are ones."""
         from scipy.sparse import csr_array
 
-        rows = store.load(self.caller, self.name, self._header, range(self.shape[0]))
+        rows = self.rows(range(self.shape[0]))
         index = np.int32 if max(*self.shape, self.nnz) < 2**31 else np.int64
         parts = rows.numbers(), rows.columns.astype(index), rows.offsets.astype(index)
         return csr_array(parts, shape=self.shape)
@@ -191,7 +192,7 @@ def open(caller: Caller, name: Name) -> Matrix:
 
 def make(caller: Caller, name: Name, build: Callable[..., Header], *args: Any) -> Matrix:
     """The matrix that the collective `build(ctx, name, *args)` saves."""
-    name = herds.KeyRange(name, range(0)).namespace
+    name = check_field(name, "namespace")
     return Matrix(caller, name, spmd.call(caller, build, name, *args))
 
 
