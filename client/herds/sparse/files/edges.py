@@ -18,7 +18,7 @@ from herds.sparse.files.entries import Contents, Entries, Options, Signs
 from herds.sparse.files.layout import CHOOSE_COLUMNS, Layout
 from herds.sparse.files.saving import FORMULA
 from herds.sparse.files.table import Table, tables
-from herds.sparse.files.text import FAILED_CELL, Chunk, TextFile, quoted
+from herds.sparse.files.text import FAILED_CELL, Chunk, Comments, TextFile, quoted
 
 ID_BYTES_MAX = 4096
 _ENDS = "the source", "the target"
@@ -28,7 +28,7 @@ _DOUBTFUL_INTEGER = r"^[+-]?(0\d|[1-9]\d{0,2}\.000$)|[eE]\d"
 _TAG = re.compile(r"^[ \t]*((?:[#%]|//)[^\s#%/].*)", re.M)
 
 
-def parse(file: TextFile, first_line: str, comments: tuple[str, str], options: Options) -> Contents:
+def parse(file: TextFile, first_line: str, comments: Comments, options: Options) -> Contents:
     """Parse from `first_line` on, which is the first that is no comment."""
     chunks = file.chunks(first_line)
     head = next(chunks)
@@ -37,7 +37,7 @@ def parse(file: TextFile, first_line: str, comments: tuple[str, str], options: O
     head = Chunk(head.text.split("\n", skipped)[-1], layout.first_line, head.line_count - skipped)
     reader = _Reader(file, layout, options)
     if layout.text_ids and not layout.commented_header:
-        reader.refuse_tags(Chunk(comments[1], head.first_line - skipped - 1, 1))
+        reader.refuse_tags(Chunk(comments.last, head.first_line - skipped - 1, 1))
     field = "real" if len(layout.dialect.used) == 3 else "pattern"
     entries = reader.entries(itertools.chain([head], chunks))
     return Contents(entries, None, field, text_ids=layout.text_ids)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from herds.sparse.files import headers, lookalikes
 from herds.sparse.files.entries import BLANKS, SEPARATORS, Options
 from herds.sparse.files.table import TRAILING_COMMENT, Dialect
-from herds.sparse.files.text import Chunk, FormatError, TextFile, is_comment, quoted
+from herds.sparse.files.text import Chunk, Comments, FormatError, TextFile, is_comment, quoted
 
 _SAMPLE_LINES = 1000
 _SEPARATOR_LINES = 100
@@ -50,48 +50,49 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def find(file: TextFile, chunk: Chunk, comments: tuple[str, str], options: Options) -> Layout:
-    """The layout of a file that starts with `chunk`, after the first and last of its `comments`."""
-    sample = _sample(file, chunk)
-    konect = lookalikes.konect_kind(comments[0])
+def find(file: TextFile, chunk: Chunk, comments: Comments, options: Options) -> Layout:
+    """The layout of a file that starts with `chunk`, after its `comments`."""
+    numbered = _first_lines(file, chunk)
+    top_line, top_text = numbered[0]
+    konect = lookalikes.konect_kind(comments.first)
     if not (options.ids or options.columns):
-        if other := lookalikes.other_format(sample[0][1]):
-            raise file.error(f"this looks like {other}, not an edge list; {_ANYWAY}", sample[0][0])
+        if other := lookalikes.other_format(top_text):
+            raise file.error(f"this looks like {other}, not an edge list; {_ANYWAY}", top_line)
         if konect == "bip":
             problem = "the graph is bipartite, so one id stands for a vertex on each side"
             raise file.error(f"{problem}, and the two would merge; {_ANYWAY}", 1)
-    rewrites = _NETWORKX_REWRITES if _NETWORKX.search(sample[0][1]) else []
+    rewrites = _NETWORKX_REWRITES if _NETWORKX.search(top_text) else []
     for pattern, replacement in rewrites:
-        sample = [(line, re.sub(pattern, replacement, text)) for line, text in sample]
-    separator = options.separator or _separator(file, sample)
-    rows = [Row(line, text, split(text, separator)) for line, text in sample]
-    table = _Sample(file, [row for row in rows if any(row.cells)], options)
-    names = table.header.cells if table.header else _commented_names(comments[1], separator, table)
-    if konect and not names and table.width == 4:
+        numbered = [(line, re.sub(pattern, replacement, text)) for line, text in numbered]
+    separator = options.separator or _separator(file, numbered)
+    rows = [Row(line, text, split(text, separator)) for line, text in numbered]
+    sample = _Sample(file, [row for row in rows if any(row.cells)], options)
+    names = sample.header.cells if sample.header else _commented_names(comments, separator, sample)
+    if konect and not names and sample.width == 4:
         names = ["source", "target", "weight", "timestamp"]
-    used = table.columns(names)
+    used = sample.columns(names)
 
-    if table.starts_with_column_numbers() and separator != BLANKS:
-        doubt = f"{quoted(table.rows[0].text)} is read as an edge, but may be pandas' header row"
+    if sample.starts_with_column_numbers() and separator != BLANKS:
+        doubt = f"{quoted(sample.rows[0].text)} is read as an edge, but may be pandas' header row"
         warnings.warn(str(file.error(f"{doubt}; set the `header` option", 1)), stacklevel=2)
 
-    plural = "s" * (table.width != 1)
-    like = f"{table.width} field{plural}, as on line {table.typical.line}"
-    header = table.header.text if table.header else None
-    weights = [row.cells[used[2]] for row in table.even_rows] if len(used) == 3 else []
+    plural = "s" * (sample.width != 1)
+    like = f"{sample.width} field{plural}, as on line {sample.typical.line}"
+    header = sample.header.text if sample.header else None
+    weights = [row.cells[used[2]] for row in sample.even_rows] if len(used) == 3 else []
     if separator == ";" and lookalikes.have_thousands_points(weights):
-        row = next(row for row in table.even_rows if "." in row.cells[used[2]])
+        row = next(row for row in sample.even_rows if "." in row.cells[used[2]])
         problem = f"the point in {quoted(row.cells[used[2]])} could mark decimals or thousands"
         raise file.error(f"{problem}; write it like 1234.5", row.line)
-    text_ids = table.has_text_ids(used[:2])
+    text_ids = sample.has_text_ids(used[:2])
     return Layout(
-        Dialect(separator, table.width, like, used, rewrites, header),
-        first_line=table.rows[0].line,
+        Dialect(separator, sample.width, like, used, rewrites, header),
+        first_line=sample.rows[0].line,
         text_ids=text_ids,
         decimal_comma=separator != ","
         and any("," in w and is_number(w) and not _THOUSANDS.fullmatch(w) for w in weights),
-        commented_header=bool(names) and not table.header,
-        may_start_with_header=text_ids and table.first_row_in_doubt(used),
+        commented_header=bool(names) and not sample.header,
+        may_start_with_header=text_ids and sample.first_row_in_doubt(used),
         may_start_with_sizes=not (text_ids or names) and options.header is None,
     )
 
@@ -109,14 +110,15 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def _sample(file: TextFile, chunk: Chunk) -> list[tuple[int, str]]:
+def _first_lines(file: TextFile, chunk: Chunk) -> list[tuple[int, str]]:
+    """With their numbers, and without blank lines and comments."""
     end = chunk.text.find("\n", _SAMPLE_CHARS)
     lines = enumerate(chunk.text[:end].split("\n"), chunk.first_line)
     data = ((n, text) for n, text in lines if text.strip() and not is_comment(text))
-    sample = list(itertools.islice(data, _SAMPLE_LINES))
-    for line, text in sample:
+    numbered = list(itertools.islice(data, _SAMPLE_LINES))
+    for line, text in numbered:
         file.check_is_text(re.sub(TRAILING_COMMENT, "", text), line)
-    return sample
+    return numbered
 
 
 def _most(marks: Sequence[bool]) -> bool:
@@ -127,8 +129,8 @@ def _starts_with_numbers(cells: Sequence[str]) -> bool:
     return len(cells) > 1 and is_number(cells[0]) and is_number(cells[1])
 
 
-def _separator(file: TextFile, sample: list[tuple[int, str]]) -> str:
-    lines = [text for _, text in sample[:_SEPARATOR_LINES]]
+def _separator(file: TextFile, numbered: list[tuple[int, str]]) -> str:
+    lines = [text for _, text in numbered[:_SEPARATOR_LINES]]
 
     def merit(separator: str) -> tuple[bool, ...]:
         rows = [split(line, separator) for line in lines]
@@ -146,15 +148,15 @@ def _separator(file: TextFile, sample: list[tuple[int, str]]) -> str:
     best = max(SEPARATORS, key=merit)
     if best == "," and all(re.fullmatch(r"([^\s,]+\s+){2}-?\d+,\d+\s*", line) for line in lines):
         problem = "the comma could part two ids or mark decimals; set the `separator` option"
-        raise file.error(problem, sample[0][0])
+        raise file.error(problem, numbered[0][0])
     return best
 
 
-def _commented_names(comment: str, separator: str, table: _Sample) -> list[str] | None:
+def _commented_names(comments: Comments, separator: str, sample: _Sample) -> list[str] | None:
     """SNAP and NumPy write the header row as a comment."""
-    names = split(comment.lstrip("#%/ \t"), separator)
-    fits = len(names) == table.width and headers.is_beyond_doubt(names[:2])
-    return names if fits and table.options.header is not False else None
+    names = split(comments.last.lstrip("#%/ \t"), separator)
+    fits = len(names) == sample.width and headers.is_beyond_doubt(names[:2])
+    return names if fits and sample.options.header is not False else None
 
 
 class _Sample:

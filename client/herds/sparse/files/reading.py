@@ -17,7 +17,7 @@ from herds.sparse import spmd
 from herds.sparse.build import from_coo
 from herds.sparse.files import numbering
 from herds.sparse.files.entries import Contents, Entries, Options, joined
-from herds.sparse.files.text import TextFile, is_comment, open_text
+from herds.sparse.files.text import Comments, TextFile, is_comment, open_text
 from herds.sparse.matrix import Matrix, make
 from herds.sparse.rows import Array
 from herds.sparse.spmd import Caller
@@ -103,22 +103,22 @@ def _stage(caller: Caller, namespace: str, path: Path, options: Options) -> _Sta
 def _parse(file: TextFile, options: Options) -> Contents:
     from herds.sparse.files import edges, market
 
-    first_comment = comment = ""
+    comments = Comments()
     while (line := file.line()) is not None:
         if market.BANNER.match(line):
             return market.parse(file, line, options)
         if not is_comment(line):
             break
-        first_comment, comment = first_comment or line, line
+        comments = Comments(comments.first or line, line)
     if line is None:
-        raise file.error("the file holds no edges" if comment else "the file is empty")
+        raise file.error("the file holds no edges" if comments.last else "the file is empty")
     if MARKET_SUFFIXES.intersection(suffix.lower() for suffix in file.path.suffixes[-2:]):
         file.check_is_text(line, file.line_number)
         raise file.error(
             "the '%%MatrixMarket' banner is missing; if this is an edge list, rename it to .txt",
             file.line_number,
         )
-    return edges.parse(file, line, (first_comment, comment), options)
+    return edges.parse(file, line, comments, options)
 
 
 def _narrow(ids: Array) -> Array:

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from herds import HerdsError
 
@@ -47,6 +47,13 @@ class Chunk:
     text: str  # Every line ends in "\n".
     first_line: int
     line_count: int
+
+
+class Comments(NamedTuple):
+    """Of the comment lines that a file starts with. Both are empty if it has none."""
+
+    first: str = ""
+    last: str = ""
 
 
 class TextFile:
