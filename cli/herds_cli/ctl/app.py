@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import herds
-from herds_cli.ctl.options import connect, json_option, local_option, peers_option
+from herds_cli.ctl.options import connect, json_option, local_option, output_option, peers_option
 from herds_cli.ctl.results import Result, deliver
 
 if TYPE_CHECKING:
@@ -36,12 +36,7 @@ _RUN_OPTIONS = [
     local_option,
     peers_option,
     json_option,
-    click.option(
-        "--output",
-        "-o",
-        type=click.Path(dir_okay=False, readable=False, path_type=Path),
-        help="Write the whole result to this file, as CSV; as JSON if it ends in .json.",
-    ),
+    output_option("Write the whole result to this file, as CSV; as JSON if it ends in .json."),
 ]
 _FILE_OPTIONS = [
     click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path)),

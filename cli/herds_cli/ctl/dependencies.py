@@ -11,7 +11,14 @@ import click
 import herds
 from herds_cli.ctl import drawing
 from herds_cli.ctl.entries import as_json, as_line, name, not_defined
-from herds_cli.ctl.options import KEY, connect_to_look, pe_option, reading, wants_json
+from herds_cli.ctl.options import (
+    KEY,
+    connect_to_look,
+    output_option,
+    pe_option,
+    reading,
+    wants_json,
+)
 from herds_cli.ctl.terminal import counted, echo_json, exit_if_partial, json_text, lines, printable
 
 if TYPE_CHECKING:
@@ -54,12 +61,7 @@ _limit_option = click.option(
     type=click.Choice(list(_FORMATS)),
     help="svg needs Graphviz.  [default: by the output's suffix, else tree]",
 )
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    help="Write it to this file.",
-)
+@output_option("Write it to this file.")
 @click.option(
     "--boxes",
     type=click.IntRange(min=1),

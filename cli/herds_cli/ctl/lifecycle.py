@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 import herds
-from herds_cli.ctl.options import SECONDS, connect_to_look, peers_file, peers_option
+from herds_cli.ctl.options import SECONDS, connect_to_look, peers_file, peers_option, ranks_argument
 from herds_cli.ctl.terminal import printable
 from herds_proto.address import Address, TcpAddress
 from herds_proto.errors import ConfigError, Timeout
@@ -23,14 +23,13 @@ if TYPE_CHECKING:
 
 _START_CHECK_S = 0.05
 
-_ranks_argument = click.argument("ranks", nargs=-1, type=int, metavar="[RANK]...")
 _timeout_option = click.option(
     "--timeout", type=SECONDS, default=60, show_default=True, help="How long to wait."
 )
 
 
 @click.command()
-@_ranks_argument
+@ranks_argument
 @click.option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -111,7 +110,7 @@ def up(
 
 
 @click.command()
-@_ranks_argument
+@ranks_argument
 @peers_option
 def down(ranks: tuple[int, ...]) -> None:
     """Stop the nodes that `up` started on this host. Their data stays.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from herds_cli.ctl.options import connect_to_look, reading, wants_json
+from herds_cli.ctl.options import connect_to_look, ranks_argument, reading, wants_json
 from herds_cli.ctl.terminal import echo_json, exit_if_partial, missing_note
 from herds_proto.errors import HerdsError
 from herds_proto.keys import check_pe
@@ -27,7 +27,7 @@ _ALL = sys.maxsize
 
 
 @click.command()
-@click.argument("ranks", nargs=-1, type=int, metavar="[RANK]...")
+@ranks_argument
 @click.option("--follow", "-f", is_flag=True, help="Go on showing new lines, until Ctrl-C.")
 @click.option(
     "--tail",

@@ -9,7 +9,14 @@ import click
 
 import herds
 from herds_cli.ctl.entries import as_json
-from herds_cli.ctl.options import SECONDS, connect_to_look, peers_file, reading, wants_json
+from herds_cli.ctl.options import (
+    SECONDS,
+    connect_to_look,
+    peers_file,
+    ranks_argument,
+    reading,
+    wants_json,
+)
 from herds_cli.ctl.terminal import EXIT_PARTIAL, columns, echo_json, printable, size
 
 if TYPE_CHECKING:
@@ -50,7 +57,7 @@ def status() -> None:
 
 
 @click.command()
-@click.argument("ranks", nargs=-1, type=int, metavar="[RANK]...")
+@ranks_argument
 @click.option("--wait", type=SECONDS, default=0, help="Give the ranks so long to become healthy.")
 @reading
 def health(ranks: tuple[int, ...], wait: float) -> None:

@@ -90,6 +90,12 @@ json_option = _shared("--json", is_flag=True, help="Give the result as JSON.")
 pe_option = click.option(
     "--pe", type=click.IntRange(min=0), metavar="N", help="The key on this PE, not on its home."
 )
+ranks_argument = click.argument("ranks", nargs=-1, type=int, metavar="[RANK]...")
+
+
+def output_option(description: str) -> Callable[[Command], Command]:
+    file = click.Path(dir_okay=False, readable=False, path_type=Path)
+    return click.option("--output", "-o", type=file, help=description)
 
 
 def wants_json() -> bool:

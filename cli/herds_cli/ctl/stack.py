@@ -5,14 +5,14 @@ from __future__ import annotations
 import click
 import msgspec
 
-from herds_cli.ctl.options import connect_to_look, reading, wants_json
+from herds_cli.ctl.options import connect_to_look, ranks_argument, reading, wants_json
 from herds_cli.ctl.terminal import echo_json, exit_if_partial, printable
 from herds_proto.keys import check_pe
 from herds_proto.monitoring import ReadStacks, Stack
 
 
 @click.command()
-@click.argument("ranks", nargs=-1, type=int, metavar="[RANK]...")
+@ranks_argument
 @reading
 def stack(ranks: tuple[int, ...]) -> None:
     """Show where the running kernel and program are, on these ranks or on all.

@@ -18,6 +18,7 @@ from herds_cli.ctl.options import (
     NAMESPACE,
     SECONDS,
     connect_to_act,
+    output_option,
     pe_option,
     peers_option,
     reading,
@@ -39,12 +40,7 @@ _dependents_option = click.option(
 @click.command()
 @click.argument("key", type=KEY)
 @pe_option
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    help="Write the value to a .npy or .json file; bytes or text, as they are, to any other.",
-)
+@output_option("Write the value to a .npy or .json file; bytes or text, as they are, to any other.")
 @click.option("--wait", is_flag=True, help="Wait for keys that nobody has defined yet.")
 @click.option("--timeout", type=SECONDS, help="Give up after so long.")
 @reading
