@@ -17,7 +17,7 @@ from herds_server.config import NodeConfig
 from herds_server.core.connection import Connection
 from herds_server.core.core import Core
 from herds_server.core.plan import Plan
-from herds_server.monitoring.jobs import Job, KernelJob, ProgramJob
+from herds_server.monitoring.jobs import KernelJob, ProgramJob
 from herds_server.monitoring.logbook import configure_logging
 from herds_server.monitoring.output import UserOutput
 from herds_server.monitoring.timeline import Timeline
@@ -87,7 +87,7 @@ class Monitor:
         if self._timeline:
             self._timeline.add_program(job, ended=True)
 
-    def _jobs(self) -> list[Job]:
+    def _jobs(self) -> list[KernelJob | ProgramJob]:
         return [job for job in (self._kernels, self._program) if job]
 
     # Queries
@@ -113,8 +113,7 @@ class Monitor:
             case monitoring.ReadLog():
                 return self._logbook.read(query, self.core.administration.status().epoch)
             case monitoring.ReadStacks():
-                stacks = (job.stack() for job in (self._kernels, self._program) if job)
-                return list(filter(None, stacks))
+                return [stack for job in self._jobs() if (stack := job.stack())]
             case monitoring.StartTrace():
                 self._start_trace(query.limit)
                 return None

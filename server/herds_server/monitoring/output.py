@@ -7,7 +7,7 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from herds.session.echo import tagged
 from herds_server.monitoring.capture import capture
@@ -26,7 +26,7 @@ class UserOutput:
         self,
         pe: int,
         logbook: Logbook,
-        jobs: Callable[[], list[Job]],
+        jobs: Callable[[], Sequence[Job]],
         turn: Callable[[], None],
         *,
         console: bool,
