@@ -11,7 +11,7 @@ import msgspec
 
 from herds.calls import Context
 from herds.locating import KeyLike
-from herds.session.polling import poll_each
+from herds.session.polling import Poll, poll_each
 from herds_proto import ops
 from herds_proto.errors import HerdsError
 from herds_proto.keys import Address, Key, KeyRange, by_owner, pack, parse
@@ -57,8 +57,7 @@ class Inquiry:
         self._cluster = cluster
 
     def ask(self, requests: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
-        present = {pe: request for pe, request in requests.items() if pe not in self.missing}
-        answers, missing = poll_each(self._cluster._session, present)
+        answers, missing = self._poll(requests)
         self.missing |= missing
         return answers
 
@@ -113,6 +112,9 @@ class Inquiry:
             if pe != place.pe
         }
         # Only a hint, so a PE that gives none does not count as missing.
-        present = {pe: request for pe, request in requests.items() if pe not in self.missing}
-        answers = poll_each(self._cluster._session, present).answers
+        answers = self._poll(requests).answers
         return tuple(pe for pe, (is_defined,) in answers.items() if is_defined)
+
+    def _poll(self, requests: Mapping[int, Sequence[Any]]) -> Poll:
+        present = {pe: request for pe, request in requests.items() if pe not in self.missing}
+        return poll_each(self._cluster._session, present)

@@ -25,9 +25,7 @@ from herds_proto.reports import Row, RowState
 
 T = TypeVar("T")
 _Group: TypeAlias = list[Row]
-_Views: TypeAlias = dict[
-    Address, tuple[Address, ...]
-]  # Keys and spans, and the blocks they are in.
+_Views: TypeAlias = dict[Address, tuple[Address, ...]]  # The blocks that each key or span is in.
 
 BOXES_MAX = 30
 
