@@ -19,7 +19,8 @@ from herds_cli.ctl.options import (
     reading,
     wants_json,
 )
-from herds_cli.ctl.terminal import counted, echo_json, exit_if_partial, json_text, lines, printable
+from herds_cli.ctl.terminal import counted, echo_json, exit_if_partial, json_text, lines
+from herds_proto.notation import printable
 
 if TYPE_CHECKING:
     from herds import Key, KeyRange

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from herds_cli.ctl.entries import ranks_of
-from herds_cli.ctl.terminal import coloured, printable, size
+from herds_cli.ctl.terminal import coloured, size
+from herds_proto.notation import printable
 
 if TYPE_CHECKING:
     from herds.inspection import Box, Graph

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from herds_cli.ctl.terminal import coloured, columns, printable, size
-from herds_proto.notation import spell
+from herds_cli.ctl.terminal import coloured, columns, size
+from herds_proto.notation import printable, spell
 
 if TYPE_CHECKING:
     from herds.inspection import Entry

@@ -13,8 +13,8 @@ import click
 
 from herds_cli.ctl.compose import compose_files
 from herds_cli.ctl.options import named_peers_file, peers_option
-from herds_cli.ctl.terminal import printable
 from herds_proto.errors import ConfigError
+from herds_proto.notation import printable
 
 if TYPE_CHECKING:
     from herds_proto.peers import Peers

@@ -11,9 +11,9 @@ import click
 
 import herds
 from herds_cli.ctl.options import SECONDS, connect_to_look, peers_file, peers_option, ranks_argument
-from herds_cli.ctl.terminal import printable
 from herds_proto.address import Address, TcpAddress
 from herds_proto.errors import ConfigError, Timeout
+from herds_proto.notation import printable
 from herds_proto.sizes import parse_bytes
 
 if TYPE_CHECKING:

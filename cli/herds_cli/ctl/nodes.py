@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import to_builtins
 
 import herds
 from herds_cli.ctl.entries import as_json
@@ -17,7 +18,8 @@ from herds_cli.ctl.options import (
     reading,
     wants_json,
 )
-from herds_cli.ctl.terminal import EXIT_PARTIAL, columns, echo_json, printable, size
+from herds_cli.ctl.terminal import EXIT_PARTIAL, columns, echo_json, size
+from herds_proto.notation import printable, spell
 
 if TYPE_CHECKING:
     from herds.inspection import Rank
@@ -88,8 +90,6 @@ def health(ranks: tuple[int, ...], wait: float) -> None:
 
 
 def _cells(rank: Rank, address: str) -> list[object]:
-    from herds_proto.notation import spell
-
     known: list[object] = [rank.rank, address, rank.state]
     if rank.status is None or rank.facts is None:
         return known + ["-"] * (len(_HEADINGS.split()) - len(known))
@@ -109,8 +109,6 @@ def _cells(rank: Rank, address: str) -> list[object]:
 
 
 def _json(rank: Rank, address: str) -> dict[str, Any]:
-    from msgspec import to_builtins
-
     shown = {"rank": rank.rank, "address": address, "state": rank.state, "reason": rank.reason}
     if rank.status is None or rank.facts is None:
         return shown

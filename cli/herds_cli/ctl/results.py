@@ -18,6 +18,7 @@ import click
 
 from herds_cli.ctl import terminal
 from herds_cli.ctl.options import wants_json
+from herds_proto.notation import printable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -79,7 +80,7 @@ def _as_csv(result: Result, out: TextIO, top: int | None) -> None:
 
     def inert(text: str) -> str:
         """Neither a formula for a spreadsheet, nor a command for a terminal that shows the file."""
-        return shield(_CONTROL.sub(lambda control: terminal.printable(control[0]), text))
+        return shield(_CONTROL.sub(lambda control: printable(control[0]), text))
 
     # Spreadsheets also split at semicolons and tabs, so all text is quoted.
     writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)

@@ -6,9 +6,10 @@ import click
 import msgspec
 
 from herds_cli.ctl.options import connect_to_look, ranks_argument, reading, wants_json
-from herds_cli.ctl.terminal import echo_json, exit_if_partial, printable
+from herds_cli.ctl.terminal import echo_json, exit_if_partial
 from herds_proto.keys import check_pe
 from herds_proto.monitoring import ReadStacks, Stack
+from herds_proto.notation import printable
 
 
 @click.command()

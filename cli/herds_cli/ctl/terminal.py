@@ -10,20 +10,6 @@ import click
 from herds_proto.errors import HerdsError
 from herds_proto.notation import printable
 
-__all__ = [
-    "EXIT_PARTIAL",
-    "coloured",
-    "columns",
-    "counted",
-    "echo_json",
-    "exit_if_partial",
-    "json_text",
-    "lines",
-    "missing_note",
-    "printable",
-    "size",
-]
-
 EXIT_PARTIAL = 3  # Some ranks did not answer, and the rest are shown.
 
 _COLOURS = {

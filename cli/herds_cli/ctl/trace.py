@@ -15,10 +15,10 @@ import click
 import msgspec
 
 from herds_cli.ctl.options import connect_to_look, peers_option
-from herds_cli.ctl.terminal import counted, exit_if_partial, printable
+from herds_cli.ctl.terminal import counted, exit_if_partial
 from herds_proto.keys import parse
 from herds_proto.monitoring import EVENTS_MAX, Event, Recording, StartTrace, StopTrace
-from herds_proto.notation import spell
+from herds_proto.notation import printable, spell
 
 _COLLECTION_S = 30.0
 _GAP_NS = 2  # Or a viewer's rounding could make neighbouring slices overlap.
