@@ -13,7 +13,7 @@ from herds_cli.ctl.entries import as_json, as_line, as_table, not_defined, ranks
 from herds_cli.ctl.options import KEY, NAMESPACE, connect_to_look, pe_option, reading, wants_json
 from herds_cli.ctl.terminal import columns, echo_json, exit_if_partial, json_text, lines, size
 from herds_proto.notation import spell
-from herds_proto.reports import ListedState
+from herds_proto.reports import CodeInfo, ListedState
 
 if TYPE_CHECKING:
     from herds.inspection import Description, Entry
@@ -63,9 +63,8 @@ def keys(
     with connect_to_look() as cluster:
         listing = herds.inspection.keys(cluster, namespace, pe=pe, states=states)
         entries = iter(listing)
-        shown = itertools.islice(
-            entries, *((None,) if everything else ((page - 1) * limit, page * limit))
-        )
+        start = (page - 1) * limit
+        shown = entries if everything else itertools.islice(entries, start, start + limit)
         batches = iter(lambda: list(itertools.islice(shown, _PRINTED_AT_ONCE)), [])
         (_list_as_json if wants_json() else _list_as_text)(batches)
         more = next(entries, None) is not None
@@ -157,21 +156,18 @@ def transforms() -> None:
     held = sorted(result.pes.items(), key=lambda item: (item[0].function, item[0].code))
     if wants_json():
         shown = [
-            {"function": c.function, "names": c.names, "id": f"{c.code % 2**64:016x}"}
-            | {"nbytes": c.nbytes, "pes": pes}
+            {"function": c.function, "names": c.names, "id": _id(c), "nbytes": c.nbytes, "pes": pes}
             for c, pes in held
         ]
         echo_json({"transforms": shown, "missing": sorted(result.missing)})
     else:
         rows = [
-            (
-                c.function,
-                ", ".join(c.names) or "-",
-                f"{c.code % 2**64:016x}",
-                size(c.nbytes),
-                ranks_of(pes),
-            )
+            (c.function, ", ".join(c.names) or "-", _id(c), size(c.nbytes), ranks_of(pes))
             for c, pes in held
         ]
         click.echo(columns([("FUNCTION", "NAMES", "ID", "SIZE", "PES"), *rows]))
     exit_if_partial(result.missing)
+
+
+def _id(info: CodeInfo) -> str:
+    return f"{info.code % 2**64:016x}"
