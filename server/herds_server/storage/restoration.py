@@ -42,8 +42,7 @@ class Restoration:
                 recovery.receive(chunk)
         await in_thread(lambda: recovery.settle(secrets.token_bytes(16)))
         self.pin(journal)
-        absent: list[Large] = []
-        await in_thread(lambda: absent.extend(self._absent()))
+        absent = await in_thread(self._absent)
         if claim is not None:
             for large in absent:
                 with contextlib.suppress(FileNotFoundError, ValueError):
@@ -58,5 +57,5 @@ class Restoration:
         yield from payloads
         self._pinned, self._replayed = [], True
 
-    def _absent(self) -> Iterator[Large]:
-        return (large for large in self._pinned if not (large.present and large.verify()))
+    def _absent(self) -> list[Large]:
+        return [large for large in self._pinned if not (large.present and large.verify())]
