@@ -22,7 +22,7 @@ from herds_server.core.snapshot import codes_of
 from herds_server.core.trials import Trials
 
 _SYNC_CALL = -1  # Pings count up from zero.
-_UNPULLING_TICKS_MAX = 3
+_UNPULLED_MAX = 1 << 16
 
 
 class Transport(Protocol):
@@ -58,7 +58,8 @@ class Peer:
         self._ping_ids = itertools.count()
         self._asked: set[Address] = set()
         self._unwanted: set[Address] = set()
-        self._has_unpulled, self._unpulling_ticks = False, 0  # In this tick; in a row before it.
+        self._unpulled: set[Address] = set()  # Since the last tick that brought no new one.
+        self._unpulled_at_tick = 0
         # Replies to a withdrawn pull may be on their way, and are too old to answer a later one.
         self._withdrawn: Counter[Address] = Counter()
         self._syncing = False
@@ -77,19 +78,17 @@ class Peer:
             self._window.ask(*trials, ops.Pull(addresses[page]))
 
     def unpull(self, addresses: list[Address]) -> None:
-        """After a long run of these it waits for a tick: it may be chasing a pull round a cycle."""
-        self._has_unpulled = True
-        if self._unpulling_ticks < _UNPULLING_TICKS_MAX:
-            self._withdraw(addresses)
-        else:
-            self._unwanted.update(addresses)
+        """A repeat takes until the next tick, or it could chase its pull round a cycle for ever."""
+        self._unwanted.update(addresses)
+        if len(self._unpulled) < _UNPULLED_MAX:
+            fresh = [address for address in addresses if address not in self._unpulled]
+            self._unpulled.update(fresh)
+            self._withdraw(fresh)
 
     def tick(self) -> None:
-        goes_on = self._has_unpulled and self._unpulling_ticks < _UNPULLING_TICKS_MAX
-        self._unpulling_ticks, self._has_unpulled = (
-            self._unpulling_ticks + 1 if goes_on else 0,
-            False,
-        )
+        if len(self._unpulled) == self._unpulled_at_tick:
+            self._unpulled.clear()
+        self._unpulled_at_tick = len(self._unpulled)
         self._withdraw(sorted(self._unwanted))
 
     def _withdraw(self, addresses: list[Address]) -> None:
