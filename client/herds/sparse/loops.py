@@ -1,6 +1,6 @@
 """The inner loops over compressed rows. Importing this module imports numba.
 
-Indices are always uint32 and offsets int64. Values never enter a loop that only moves them: it
+Indices are uint32, and stored offsets int64. Values never enter a loop that only moves them: it
 fills `order` with where each entry came from, or is given an empty one. So each compiles once.
 """
 
@@ -46,7 +46,7 @@ def group(
 
 
 @compiled
-def _starts(slots: NDArray[np.uint32], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+def _starts(slots: NDArray[np.uint32], offsets: NDArray[Any]) -> NDArray[Any]:
     """A cursor for each slot, within `offsets`, which is right once they have all been advanced."""
     counts = offsets[2:]
     for slot in slots:
@@ -93,7 +93,7 @@ def join_columns(
     lengths: NDArray[np.uint32],
     slots: NDArray[np.uint32],
     cursors: NDArray[np.uint64],
-    offsets: NDArray[np.int64],
+    offsets: NDArray[Any],
     out: NDArray[np.uint32],
     order: NDArray[np.int64],
 ) -> None:

@@ -61,10 +61,11 @@ def transposed(ctx: ProgramContext, rows: Rows, width: int) -> Rows:
     cursors = np.cumsum([0, *map(len, columns[:-1])], dtype=np.uint64)
     slots, unsorted = _joined(columns), _joined(values)
     del columns, values
-    offsets = np.zeros(len(spmd.own(ctx, width)) + 2, np.int64)
+    narrow = np.uint32 if len(slots) < 2**32 else np.int64  # Twice as many stay in the cache.
+    offsets = np.zeros(len(spmd.own(ctx, width)) + 2, narrow)
     out, order = outputs(len(slots), unsorted)
     loops.join_columns(spmd.interleave(lengths, np.uint32), slots, cursors, offsets, out, order)
-    return Rows(offsets[:-1], out, moved(unsorted, order))
+    return Rows(offsets[:-1].astype(np.int64), out, moved(unsorted, order))
 
 
 def _by_column_pe(rows: Rows, npes: int) -> list[_Parcel]:
