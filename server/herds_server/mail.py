@@ -18,8 +18,6 @@ from herds_server.net.express import DATAGRAM_BYTES_MAX, Express
 from herds_server.net.peers import InsideNetwork
 from herds_server.worker import Interrupted
 
-_LETTERS_BEFORE_EXPRESS = 2  # A run that is over by then would only pay for the socket.
-
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(ops.Mail).decode
 
 
@@ -34,7 +32,6 @@ class RankMailbox:
         self._sent, self._sorted = Counter[int](), Counter[int]()  # By PE.
         self._early: dict[tuple[int, int], ops.Mail] = {}  # By source and serial.
         self._due: deque[Letter] = deque()
-        self._received = 0
 
     # The event loop
 
@@ -53,6 +50,11 @@ class RankMailbox:
 
     # The program's thread
 
+    def open(self) -> None:
+        if self.npes > 1 and (home := self._network.home(self.pe)):
+            with contextlib.suppress(OSError):
+                self._express = Express(home, self._run)
+
     def send(self, pe: int, header: Any, buffers: Sequence[memoryview] = ()) -> None:
         self._check()
         mail = ops.Mail(self._run, self.pe, self._sent[pe], header, list(buffers))
@@ -64,12 +66,7 @@ class RankMailbox:
         self._check()
         while not self._due and self._collect(block):
             self._check()
-        if not self._due:
-            return None
-        self._received += 1
-        if self._received == _LETTERS_BEFORE_EXPRESS:
-            self._open_express()
-        return self._due.popleft()
+        return self._due.popleft() if self._due else None
 
     def publish(self) -> None:
         self._check()
@@ -78,11 +75,6 @@ class RankMailbox:
     def _check(self) -> None:
         if self._is_aborted:
             raise Interrupted
-
-    def _open_express(self) -> None:
-        if home := self._network.home(self.pe):
-            with contextlib.suppress(OSError):
-                self._express = Express(home, self._run)
 
     def _send_express(self, pe: int, mail: ops.Mail) -> bool:
         express, home = self._express, self._network.home(pe)

@@ -134,6 +134,7 @@ class Programs:
         try:
             if rank.abort:
                 raise Interrupted
+            rank.mailbox.open()
             context = current.context = ProgramContext(self._session, rank.mailbox)
             self._uploads.clear()
             self._uploads[request.program.code] = request.program
