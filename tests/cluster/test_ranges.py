@@ -250,13 +250,27 @@ def test_a_mapped_function_that_only_reads_its_state_runs_once_for_each_key(clus
     class Model:
         def __init__(self):
             self.weights, self.names = np.ones(10_000), {"a", "b"}
+            self.caching = np.vectorize(abs, otypes=[float])
 
         def __call__(self):
             with (tmp_path / "calls").open("a") as file:
-                return file.write("x") * self.weights[0]
+                return file.write("x") * self.caching(self.weights[0]).item()
 
     assert cluster.fetch(cluster.map(KeyRange(ns, range(30)), Model(), chunk=5)) == [1] * 30
     assert (tmp_path / "calls").read_text() == "x" * 30
+
+
+SEEN = []
+
+
+def note():
+    SEEN.append(0)
+    return len(SEEN)
+
+
+def test_the_globals_of_a_function_that_is_an_argument_are_part_of_it(cluster, ns):
+    keys = cluster.map(KeyRange(ns, range(30)), lambda fn: fn(), args=(note,), chunk=5)
+    assert cluster.fetch(keys) == [1] * 30
 
 
 def test_one_key_of_a_lazy_range_evaluates_one_chunk(cluster, ns):

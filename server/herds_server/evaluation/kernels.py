@@ -133,10 +133,11 @@ class Kernels:
 
     def _each(self, recipe: Transform, inputs: list[Stored], attempt: int, replica: int) -> Result:
         """A chunk's calls share one copy of what they have in common, unless one writes to it."""
-        function = self._library.function(recipe.code, recipe.captures)
+        captures = thawed(recipe.captures)
+        function = self._library.loaded(recipe.code).bind(captures)
         arguments, spans = thawed([*inputs, *recipe.args]), _spans(recipe)
         shared = [value for value, own in zip(arguments, spans, strict=True) if not own]
-        common = Witness([function, *(v for v in shared if not isinstance(v, _IMMUTABLE))])
+        common = Witness(function, [v for v in captures + shared if not isinstance(v, _IMMUTABLE)])
         columns = [
             _elements(value) if own else itertools.repeat(value)
             for value, own in zip(arguments, spans, strict=True)
