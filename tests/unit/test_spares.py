@@ -92,7 +92,7 @@ def test_a_helper_that_outlives_an_interrupted_write_harms_no_other_value(
         threading.Thread(target=lambda: (resume.wait(), do(item), ended.set())).start()
 
     def helpers(pid):
-        return SimpleNamespace(put=lambda job: stalled.is_set() or help_late(job))
+        return [SimpleNamespace(put=help_late)]
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(draft.Checksum, "add", checksum)

@@ -108,8 +108,8 @@ class Draft:
 
         self._file.is_being_written = True  # It stays so if we leave early, as on Ctrl-C.
         try:
-            for _ in range(_HELPERS):
-                _helpers(os.getpid()).put(functools.partial(_drain, work.pop, report))
+            for jobs in _helpers(os.getpid()):
+                jobs.put(functools.partial(_drain, work.pop, report))
             for _ in range(total - _drain(work.popleft, ours)):
                 if error := outcomes.get():
                     raise error
@@ -124,9 +124,12 @@ class Draft:
 
 
 @functools.cache
-def _helpers(pid: int) -> SimpleQueue[Callable[[], object]]:
-    """Not an executor: its locks are taken in Python, and Ctrl-C can leave one held for ever."""
-    jobs = SimpleQueue[Callable[[], object]]()
+def _helpers(pid: int) -> list[SimpleQueue[Callable[[], object]]]:
+    """The queue of jobs, once for each thread that serves it.
+
+    Not an executor: its locks are taken in Python, and Ctrl-C can leave one held for ever.
+    """
+    jobs, helpers = SimpleQueue[Callable[[], object]](), []
 
     def serve() -> None:
         while True:
@@ -135,7 +138,8 @@ def _helpers(pid: int) -> SimpleQueue[Callable[[], object]]:
     with contextlib.suppress(RuntimeError):  # No thread starts as a script ends. We do without.
         for _ in range(_HELPERS):
             threading.Thread(target=serve, name="herds-copy", daemon=True).start()
-    return jobs
+            helpers.append(jobs)
+    return helpers
 
 
 def _drain(take: Callable[[], T], do: Callable[[T], None]) -> int:
