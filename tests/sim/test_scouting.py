@@ -82,3 +82,21 @@ def test_a_withdrawal_does_not_chase_its_demand_round_a_cycle_for_ever(seed):
 
     with simulation(seed, 2, Crowd) as world:
         world.run(script)
+
+
+def test_keys_that_are_defined_anew_are_no_longer_expected():
+    def waiter(client):
+        with pytest.raises(Timeout):
+            client.fetch(*chains(client, "chain"), wait=True, timeout=20)
+        client.close()
+
+    def redefiner(client):
+        client.task.sleep(3)
+        client.drop("chain")
+        for step in range(1, STEPS):
+            client.transform(("chain", step, 0), increment, args=(step,))
+        client.close()
+
+    with simulation(0, 2) as world:
+        world.run(waiter, redefiner)
+        assert kernels_run(world) == 0

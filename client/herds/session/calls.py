@@ -88,20 +88,18 @@ class Calls:
             line.call(request, self.inbox)
         return int(request.id)
 
-    def hint(self, pe: int, kind: Callable[..., Any], *fields: Any) -> None:
-        """Send a request that has no answer, and stands until the others are withdrawn."""
-        request = kind(next(_ids), *fields)
-        self._held.append((request.id, pe))
-        self.session.tell(pe, request)
+    def hint(self, pe: int, kind: Callable[..., Any], addresses: list[Address]) -> None:
+        """Send requests that have no answer, and stand until the others are withdrawn."""
+        for part in _parts(addresses):
+            request = kind(next(_ids), part)
+            self._held.append((request.id, pe))
+            self.session.tell(pe, request)
 
     def ask_about(
         self, pe: int, kind: Callable[..., Any], addresses: list[Address], *fields: Any
     ) -> list[int]:
         """Ask about any number of addresses, in calls of a good size."""
-        return [
-            self.ask(pe, kind, addresses[first : first + _ADDRESSES_PER_CALL], *fields)
-            for first in range(0, len(addresses), _ADDRESSES_PER_CALL)
-        ]
+        return [self.ask(pe, kind, part, *fields) for part in _parts(addresses)]
 
     def joined(self, calls: list[int]) -> list[Any]:
         return list(itertools.chain.from_iterable(map(self.answers.pop, calls)))
@@ -157,3 +155,8 @@ class Calls:
             f"gave up after {self._timeout:g} s of waiting for {subject}. The work is withdrawn; "
             "ask again, with a longer timeout, to resume it."
         )
+
+
+def _parts(addresses: list[Address]) -> list[list[Address]]:
+    firsts = range(0, len(addresses), _ADDRESSES_PER_CALL)
+    return [addresses[first : first + _ADDRESSES_PER_CALL] for first in firsts]

@@ -21,7 +21,13 @@ from herds_proto.values import Codec, Large
 from herds_server.core import removal
 from herds_server.core.administration import Administration, Process
 from herds_server.core.connection import Connection
-from herds_server.core.demands import CollectDemand, FetchDemand, PullDemand, SettleDemand
+from herds_server.core.demands import (
+    CollectDemand,
+    ExpectDemand,
+    FetchDemand,
+    PullDemand,
+    SettleDemand,
+)
 from herds_server.core.gate import Gate, Journal
 from herds_server.core.graph import Demand, Graph
 from herds_server.core.peer import Peer, Transport
@@ -298,6 +304,10 @@ class Core:
 
     def _removed(self, selection: ops.Selection, gone: list[Address]) -> None:
         self.graph.release(self._pushes, gone)
+        for connection in self._connections.values():
+            for demand in connection.demands.values():
+                if type(demand) is ExpectDemand and not demand.pending.isdisjoint(gone):
+                    self.graph.release(demand)  # The graph is no longer the one that was read.
         self.graph.forget(gone)
         for connection in self._connections.values():
             if connection.pulls:
@@ -344,8 +354,7 @@ class Core:
                 graph.want(connection.pulls, request.addresses)
                 graph.crossings = crossings + bool(graph.pulls)
             case ops.Expect():
-                connection.calls[request.id] = partial(graph.release, demand := Demand())
-                graph.want(demand, request.addresses)
+                graph.want(ExpectDemand(graph, connection, request.id), request.addresses)
             case ops.Ping():
                 connection.answer(request.id)
             case ops.Sync():

@@ -120,6 +120,15 @@ class CollectDemand(SettleDemand):
         super().ready([])
 
 
+class ExpectDemand(Demand):
+    """Keys that another demand will come to need. It tells the caller nothing."""
+
+    def __init__(self, graph: Graph, connection: Connection, call: int) -> None:
+        super().__init__()
+        connection.calls[call] = partial(graph.release, self)
+        connection.demands[call] = self
+
+
 class PullDemand(Demand):
     """All of one peer's pulls. Each value goes at once, since another may depend on it."""
 

@@ -23,6 +23,7 @@ from herds_server.core.trials import Trials
 
 _SYNC_CALL = -1  # Pings count up from zero.
 _UNPULLED_MAX = 1 << 16
+_UNPULLS_BETWEEN_WAITS = 512
 
 
 class Transport(Protocol):
@@ -59,7 +60,7 @@ class Peer:
         self._asked: set[Address] = set()
         self._unwanted: set[Address] = set()
         self._unpulled: set[Address] = set()  # Since the last tick that brought no new one.
-        self._unpulled_at_tick = 0
+        self._unpulled_at_tick, self._unpulls = 0, itertools.count(1)
         # Replies to a withdrawn pull may be on their way, and are too old to answer a later one.
         self._withdrawn: Counter[Address] = Counter()
         self._syncing = False
@@ -78,9 +79,12 @@ class Peer:
             self._window.ask(*trials, ops.Pull(addresses[page]))
 
     def unpull(self, addresses: list[Address]) -> None:
-        """A repeat takes until the next tick, or it could chase its pull round a cycle for ever."""
+        """Some take until the next tick, or one could chase its pull round a cycle for ever.
+
+        Repeats do, which ends a short chase at once, and one in every so many, for a long one.
+        """
         self._unwanted.update(addresses)
-        if len(self._unpulled) < _UNPULLED_MAX:
+        if next(self._unpulls) % _UNPULLS_BETWEEN_WAITS and len(self._unpulled) < _UNPULLED_MAX:
             fresh = [address for address in addresses if address not in self._unpulled]
             self._unpulled.update(fresh)
             self._withdraw(fresh)
