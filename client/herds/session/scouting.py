@@ -27,7 +27,7 @@ def scout(calls: Calls) -> None:
         first = fetches[0][0]
         if recipes := _recent(probe, first, 0):
             roots = [address for _, fetch in fetches for address in fetch.addresses]
-            for pe, share in by_owner(_needed(probe, roots, first, recipes)).items():
+            for pe, share in by_owner(_needed(probe, roots[::-1], first, recipes)).items():
                 calls.hint(pe, ops.Expect, share)
 
 
@@ -48,5 +48,5 @@ def _needed(
             recipes |= _recent(probe, pe, count)
         if address in recipes:
             needed.append(address)
-            stack += recipes.pop(address)
+            stack += reversed(recipes.pop(address))
     return needed

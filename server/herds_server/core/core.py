@@ -350,9 +350,8 @@ class Core:
                 FetchDemand(shard, graph, connection, request.id).start(request)
             case ops.Pull():
                 connection.pulls = connection.pulls or PullDemand(shard, connection)
-                crossings = graph.crossings if graph.blocked else 0
                 graph.want(connection.pulls, request.addresses)
-                graph.crossings = crossings + bool(graph.pulls)
+                graph.crossings += bool(graph.pulls)
             case ops.Expect():
                 graph.want(ExpectDemand(graph, connection, request.id), request.addresses)
             case ops.Ping():

@@ -82,6 +82,8 @@ class Graph:
     # Interest
 
     def want(self, demand: Demand, addresses: Sequence[Address]) -> None:
+        if not self.blocked:
+            self.crossings = 0
         values, watchers = self._shard.values, self._watchers
         absent = list(filterfalse(values.__contains__, addresses))
         stored = list(addresses) if len(absent) < len(addresses) else []
