@@ -18,7 +18,6 @@ from herds.sparse import algebra, spmd, store
 from herds.sparse.rows import Array, Rows
 from herds.sparse.spmd import Caller
 from herds.sparse.store import Header, Name
-from herds_proto.keys import check_field
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -192,7 +191,7 @@ def open(caller: Caller, name: Name) -> Matrix:
 
 def make(caller: Caller, name: Name, build: Callable[..., Header], *args: Any) -> Matrix:
     """The matrix that the collective `build(ctx, name, *args)` saves."""
-    name = check_field(name, "namespace")
+    name = herds.KeyRange(name, range(0)).namespace
     return Matrix(caller, name, spmd.call(caller, build, name, *args))
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+import herds
 from herds.sparse import spmd
 from herds.sparse.build import from_coo
 from herds.sparse.files import numbering
@@ -22,7 +23,6 @@ from herds.sparse.matrix import Matrix, make
 from herds.sparse.rows import Array
 from herds.sparse.spmd import Caller
 from herds.sparse.store import Header, Name, read_header
-from herds_proto.keys import check_field
 
 if TYPE_CHECKING:
     from herds.program.context import ProgramContext
@@ -69,7 +69,7 @@ def read(
     raise `FormatError`.
     """
     spmd.check_caller(caller)
-    name = check_field(name, "namespace")
+    name = herds.KeyRange(name, range(0)).namespace
     options = Options(directed, weighted, duplicates, columns, header, ids, separator, encoding)
     with spmd.temporary(caller, "sparse staging") as namespace:
         staged = spmd.once(caller, lambda: _stage(caller, namespace, Path(path), options))
