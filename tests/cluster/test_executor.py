@@ -323,9 +323,13 @@ def test_a_long_loop_leaves_journals_and_disks_flat(nodes):
         eventually(lambda: stored_bytes() == 0)
 
 
-def test_a_restart_repeats_only_the_task_in_hand(nodes, tmp_path):
+def test_a_restart_repeats_only_the_task_in_hand(tmp_path):
     gate, log = tmp_path / "gate", tmp_path / "log"
-    with nodes.connect(node_timeout=60) as cluster, cluster.executor() as executor:
+    with (
+        Nodes(tmp_path, 2) as nodes,  # The shared ones give up on each other after a second.
+        nodes.start().connect() as cluster,
+        cluster.executor() as executor,
+    ):
         running = occupy(executor, gate, 2)
         waiting = [executor.submit(note, log, i) for i in range(100)]
         nodes.restart(1).wait_until_ready()

@@ -213,6 +213,24 @@ def test_hidden_records_do_not_crowd_out_prints(cluster, ns, capsys):
     assert capsys.readouterr().out == "[PE 0] news\n"
 
 
+def test_nothing_gets_into_the_line_of_a_forked_child():
+    script = """if True:
+        import herds, multiprocessing, os
+        def interrupted():
+            print("one", end=" ")
+            os.write(1, b"other\\n")
+            print("line")
+        def kernel():
+            child = multiprocessing.get_context("fork").Process(target=interrupted)
+            child.start()
+            child.join()
+        with herds.local(1) as cluster:
+            cluster.fetch(cluster.transform((0, 0, 0), kernel))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("other\none line\n", "")
+
+
 def test_a_local_cluster_shows_each_line_once():
     script = """if True:
         import herds, multiprocessing, os

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from herds_proto import ops
-from herds_proto.errors import DuplicateKey, Timeout, TransformError
+from herds_proto.errors import DuplicateKey, NodeLost, Timeout, TransformError
 from tests.sim.chaos import Trial
 from tests.sim.world import Client, simulation
 
@@ -47,6 +47,21 @@ def test_a_record_that_outlives_its_file_is_made_good_before_flush_returns(defin
         assert world.clock.run(lambda: task.done, 10)
         world.wipe(owner)
         world.run(reader)
+
+
+@pytest.mark.parametrize("away_s", [2.9, 60])
+def test_a_flush_gives_a_long_lost_holder_a_moment_to_be_found(away_s):
+    def script(client):
+        client.put(KEY, 1)
+        with pytest.raises(NodeLost) if away_s == 60 else contextlib.nullcontext():
+            client.flush()
+
+    with simulation(0, 2, node_timeout=1) as world:
+        world.sleep(0.1)
+        world.partition({1}, away_s)
+        world.clock.after(away_s, world.ranks[0].stir)
+        world.sleep(2)
+        world.run(script)
 
 
 def test_a_refusal_is_raised_once_though_its_stream_keeps_breaking():

@@ -42,6 +42,7 @@ from herds_server.core.trials import Trials
 
 _COMPACTION_BYTES_MIN = 1 << 20
 _TICKS_PER_S = 2
+_RECONNECT_TICKS = 3  # Enough to find a holder that has just come back.
 _LEASE_SLACK_S = 2  # An idle caller renews its leases every second.
 
 
@@ -92,7 +93,8 @@ class Core:
         self._connections: dict[bytes, Connection] = {}
         self._pushes = Demand()
         self._turns: list[tuple[Connection, int]] = []  # The first one may run a program.
-        self._syncs: dict[tuple[Connection, int], None] = {}
+        self._syncs: dict[tuple[Connection, int], int] = {}  # The tick at which each was asked.
+        self._ticks = 0
         self._banned: dict[Address, Fault] = {}
         self._obstacle: Plan | None = None
         self._decode_definitions = codec.decoder(list[ops.Definition])
@@ -196,6 +198,7 @@ class Core:
     def tick(self) -> None:
         """About half a second has passed."""
         journal, rank = self._journal, self.shard.rank
+        self._ticks += 1
         for peer in self._peers.values():
             peer.tick()
         self.graph.relay.tick(idle=not (self.graph.queued or self.graph.blocked))
@@ -212,14 +215,14 @@ class Core:
                 connection.rejection = Fault.of(self._disk_full())
                 self.close(connection)
         elif journal.copy_state == "full":
-            self._fail_syncs(self._disk_full())
+            self._fail_syncs(self._disk_full(), asked_by=self._ticks)
         elif journal.copy_down_s >= self._node_timeout:
             message = (
                 f"PE {rank} cannot make its keys durable: PE {(rank + 1) % self._npes}, which "
                 f"holds their second copy, has been away for {journal.copy_down_s:.0f} s. "
                 "Start its node again."
             )
-            self._fail_syncs(NodeLost(message))
+            self._fail_syncs(NodeLost(message), asked_by=self._ticks - _RECONNECT_TICKS)
 
     def turn(self) -> None:
         """Act on the events since the last turn."""
@@ -402,13 +405,13 @@ class Core:
                 del self._syncs[connection, call]
                 connection.answer(call)
 
-        self._syncs[connection, call] = None
+        self._syncs[connection, call] = self._ticks
         self.gate.once_durable.append(durable)
         self.gate.wants_sync = True
 
-    def _fail_syncs(self, error: HerdsError) -> None:
-        syncs, self._syncs = self._syncs, {}
-        for connection, call in syncs:
+    def _fail_syncs(self, error: HerdsError, *, asked_by: int) -> None:
+        for connection, call in [sync for sync, tick in self._syncs.items() if tick <= asked_by]:
+            del self._syncs[connection, call]
             connection.fail(call, Fault.of(error))
 
     def _refresh(self, connection: Connection, request: ops.Refresh) -> None:

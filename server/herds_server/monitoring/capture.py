@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TextIO, TypeAlias
 
 from herds_proto.monitoring import Source
@@ -31,7 +32,11 @@ def capture(route: Route) -> None:
 
 def _text_stream(source: Source, real: TextIO, route: Route) -> TextIO:
     raw: Any = _Stream(source, real, route)
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+    stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+    # A forked child shares the real stream with others, who must not get into its lines.
+    by_lines = partial(stream.reconfigure, write_through=False, line_buffering=True)
+    os.register_at_fork(after_in_child=by_lines)
+    return stream
 
 
 class _Stream(io.RawIOBase):
