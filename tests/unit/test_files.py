@@ -33,8 +33,8 @@ def files(store):
 
 
 def damage(large):
-    large.path.chmod(0o600)
-    with large.path.open("r+b") as file:
+    os.chmod(large.path, 0o600)
+    with open(large.path, "r+b") as file:
         file.seek(1000)
         file.write(b"\xff")
 
@@ -109,7 +109,7 @@ def test_verify_removes_a_damaged_file_and_a_new_write_restores_it(node):
 
 def test_a_cut_file_is_missing_and_no_bus_error(node):
     large = freeze(ARRAY, node)
-    large.path.chmod(0o600)
+    os.chmod(large.path, 0o600)
     os.truncate(large.path, 5000)
     assert not large.present
     with pytest.raises(FileNotFoundError):
@@ -153,7 +153,7 @@ def test_a_digest_does_not_depend_on_how_the_bytes_came(node, count):
 def test_a_file_named_by_its_whole_digest_is_sound_and_travels(node):
     fresh = freeze(ARRAY, FileStore(None))
     named = node.get(xxhash.xxh3_128_hexdigest(fresh.read()), fresh.nbytes)
-    named.path.write_bytes(fresh.read())
+    Path(named.path).write_bytes(fresh.read())
     assert named != fresh and same(named, fresh) and named.verify()
     wanted = FileStore(None).get(named.digest, named.nbytes)
     serve(node, lambda channel: RemoteFiles(channel, wanted.store).receive(wanted))
@@ -171,8 +171,8 @@ def test_a_file_is_handed_over_as_a_link(node):
     reception = Reception(node, handover.token)
     reception.accept(handover.take())
     assert node.garbage() == [] and handover.take() == []
-    assert node.get(sent.digest, sent.nbytes).path.samefile(sent.path)
-    assert sent.path.stat().st_nlink == 1
+    assert os.path.samefile(node.get(sent.digest, sent.nbytes).path, sent.path)
+    assert os.stat(sent.path).st_nlink == 1
 
 
 @pytest.mark.parametrize("survivor", ["caller", "node", "next start"])
@@ -221,7 +221,7 @@ def test_values_travel_both_ways_and_one_host_reads_in_place(tmp_path, node, sha
         wanted = local.get(made.digest, made.nbytes)
         await remote.receive(wanted)
         assert np.array_equal(thaw(wanted), -ARRAY)
-        assert wanted.path.samefile(made.path) == share_host
+        assert os.path.samefile(wanted.path, made.path) == share_host
         with pytest.raises(FileNotFoundError):
             await remote.receive(local.get("0" * 32, 5))
 

@@ -36,7 +36,7 @@ def test_the_next_value_takes_the_file(node, count, change, by_client):
     pinned = os.open(spare, os.O_PATH)  # Keeps the inode's number from reuse, yet opens nothing.
     array = -np.arange(count + change)
     large = freeze(array, FileStore(None, near=node.directory) if by_client else node)
-    assert os.path.samestat(large.path.stat(), os.fstat(pinned))
+    assert os.path.samestat(os.stat(large.path), os.fstat(pinned))
     assert large.verify()
     assert np.array_equal(thaw(large), array)
     os.close(pinned)
@@ -81,7 +81,7 @@ def test_a_helper_that_outlives_an_interrupted_write_harms_no_other_value(
     leave_spare(node, STREAMED)
     stalled, resume, ended = threading.Event(), threading.Event(), threading.Event()
 
-    def checksum(self, offset, data):
+    def checksum(self, extent):
         if stalled.is_set():
             raise KeyboardInterrupt
 
@@ -95,7 +95,7 @@ def test_a_helper_that_outlives_an_interrupted_write_harms_no_other_value(
         return [SimpleNamespace(put=help_late)]
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(draft.Checksum, "add", checksum)
+        patch.setattr(draft.Checksum, "add_within_block", checksum)
         patch.setattr(draft, "_HELPERS", 3)
         patch.setattr(draft, "_helpers", helpers)
         freeze(np.ones(STREAMED, int), store)
@@ -116,7 +116,7 @@ def test_a_forked_child_keeps_no_spare_mapped(node):
 
 def test_a_mapped_file_is_left_alone(node):
     mapped, spare = leave_spare(node, SMALL, thaw)
-    assert not freeze(-np.arange(SMALL), node).path.samefile(spare)
+    assert not spare.samefile(freeze(-np.arange(SMALL), node).path)
     assert np.array_equal(mapped, np.arange(SMALL))
 
 
@@ -124,7 +124,7 @@ def test_a_file_that_another_node_shares_is_left_alone(node, tmp_path):
     other = FileStore(tmp_path / "other")
 
     def share(large):
-        other.adopt(shared := other.get(large.digest, large.nbytes), large.path)
+        other.adopt(shared := other.get(large.digest, large.nbytes), Path(large.path))
         return shared
 
     shared, _ = leave_spare(node, SMALL, share)

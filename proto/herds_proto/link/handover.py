@@ -19,8 +19,8 @@ from herds_proto.values.disk import link
 from herds_proto.values.store import INBOX_SUFFIX
 
 
-def _inbox(values: Path, token: bytes) -> Path:
-    return values / f"{token[:16].hex()}{INBOX_SUFFIX}"
+def _inbox(values: Path, token: bytes) -> str:
+    return f"{values}/{token[:16].hex()}{INBOX_SUFFIX}"
 
 
 class Handover:
@@ -29,13 +29,14 @@ class Handover:
     def __init__(self) -> None:
         self.token = secrets.token_bytes(16)
         self.ahead: list[str] = []  # The digests that the node has, or gets, before their batches.
-        self._inbox: Path | None = None
+        self._inbox: str | None = None
+        self._has_inbox = False
         self._linked: list[Linked] = []
         self._serials = itertools.count()
 
     def open(self, values: Path | None) -> None:
         """`values` is the node's directory, if we share it."""
-        self._inbox = values and _inbox(values, self.token)
+        self._inbox = _inbox(values, self.token) if values else None
 
     def link(self, large: Large) -> bool:
         """False if the file has to be uploaded."""
@@ -43,8 +44,10 @@ class Handover:
             return False
         serial = next(self._serials)
         try:
-            inbox.mkdir(exist_ok=True)
-            link(source, inbox / str(serial))
+            if not self._has_inbox:
+                Path(inbox).mkdir(exist_ok=True)
+                self._has_inbox = True
+            link(source, f"{inbox}/{serial}")
         except OSError:  # Another file system, or a file that has lost its last name.
             return False
         self._linked.append(Linked(serial=serial, digest=large.digest, nbytes=large.nbytes))
@@ -71,11 +74,9 @@ class Reception:
     def accept(self, linked: Iterable[Linked]) -> None:
         for file in linked:
             large = self._files.intern(file.digest, file.nbytes)
-            path = self._inbox / str(file.serial)
             with contextlib.suppress(FileNotFoundError):  # Then its batch ends the stream.
-                self._files.adopt(large, path)
+                self._files.take_in(large, f"{self._inbox}/{file.serial}")
                 self._files.lease(large)
-                path.unlink()
 
     def close(self) -> None:
         shutil.rmtree(self._inbox, ignore_errors=True)

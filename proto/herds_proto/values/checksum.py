@@ -17,10 +17,9 @@ Extent: TypeAlias = tuple[int, memoryview]  # An offset in a file, and what goes
 
 def cut(offset: int, data: memoryview, size: int = BLOCK_BYTES) -> deque[Extent]:
     """The data that goes at `offset`, cut at the file's multiples of `size`."""
-    return deque(
-        (max(edge, offset), data[max(edge - offset, 0) : edge + size - offset])
-        for edge in range(offset - offset % size, offset + len(data), size)
-    )
+    first = size - offset % size
+    rest = [(offset + at, data[at : at + size]) for at in range(first, len(data), size)]
+    return deque([(offset, data[:first]), *rest] if data else ())
 
 
 class Checksum:
@@ -31,18 +30,22 @@ class Checksum:
         self._ended: dict[int, bytes] = {}
 
     def add(self, offset: int, data: memoryview) -> None:
-        for start, part in cut(offset, data):
-            block = start // BLOCK_BYTES
-            state = self._begun.pop(block, None) or xxh3_128()
-            state.update(part)
-            if (start + len(part)) % BLOCK_BYTES:
-                self._begun[block] = state
-            else:
-                self._ended[block] = state.digest()
+        for extent in cut(offset, data):
+            self.add_within_block(extent)
+
+    def add_within_block(self, extent: Extent) -> None:
+        offset, data = extent
+        block = offset // BLOCK_BYTES
+        state = self._begun.pop(block, None) or xxh3_128()
+        state.update(data)
+        if (offset + len(data)) % BLOCK_BYTES:
+            self._begun[block] = state
+        else:
+            self._ended[block] = state.digest()
 
     def digest(self) -> str:
         blocks = self._ended | {block: state.digest() for block, state in self._begun.items()}
-        joined = b"".join(blocks[block] for block in sorted(blocks))
+        joined = b"".join(map(blocks.__getitem__, sorted(blocks)))
         return joined.hex() if len(blocks) == 1 else xxh3_128_hexdigest(joined)
 
 

@@ -80,8 +80,9 @@ def _map(fd: int, nbytes: int, flags: int) -> NDArray[np.uint8]:
 
 
 def advise(pages: NDArray[np.uint8], advice: int) -> bool:
-    lead = pages.ctypes.data % mmap.PAGESIZE
-    return not _libc.madvise(pages.ctypes.data - lead, len(pages) + lead, advice)
+    address = pages.ctypes.data
+    lead = address % mmap.PAGESIZE
+    return not _libc.madvise(address - lead, len(pages) + lead, advice)
 
 
 class OpenFile:
@@ -108,15 +109,18 @@ class OpenFile:
         return self.pages
 
 
-def link(source: Path, target: Path) -> None:
-    """Hard-link `source`, which may be a `/proc/self/fd` name for an anonymous file."""
+def link(source: str | Path, target: str | Path) -> None:
+    """Hard-link the absolute path `source`, which may be an anonymous file's `name_of`."""
     # Only with a directory descriptor does Python use `linkat`, which follows such a name.
-    with opened(target.parent) as directory:
-        os.link(source, target.name, dst_dir_fd=directory)
+    os.link(source, target, src_dir_fd=-1)
+
+
+def name_of(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[int]:
+def opened(path: str | Path) -> Iterator[int]:
     fd = os.open(path, os.O_RDONLY)
     try:
         yield fd

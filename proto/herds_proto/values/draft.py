@@ -26,6 +26,7 @@ T = TypeVar("T")
 _SHARED_BYTES_MIN = 4 << 20
 _HELPERS = min(len(os.sched_getaffinity(0)) - 1, 3)  # More would only wait for memory.
 _MADV_POPULATE_WRITE = 23
+_STAT_BLOCK_BYTES = 512
 
 
 class Draft:
@@ -37,10 +38,10 @@ class Draft:
         self.path = path
         self.nbytes = nbytes
         self._written = 0
-        self._has_pages = os.fstat(fd).st_size > 0
         self._checksum = Checksum()
-        disk = os.fstatvfs(fd)
-        if disk.f_blocks:  # A file in memory has no disk.
+        allocated = os.fstat(fd).st_blocks * _STAT_BLOCK_BYTES
+        self._has_pages = allocated > 0
+        if allocated < nbytes and (disk := os.fstatvfs(fd)).f_blocks:  # One in memory has no disk.
             # A failing fallocate first fills the disk, which would fail other writers meanwhile.
             if nbytes > disk.f_bavail * disk.f_frsize:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -69,7 +70,7 @@ class Draft:
         (offset, block), done = extent, 0
         while done < len(block):
             done += os.pwrite(self.fd, block[done:], offset + done)
-        self._checksum.add(offset, block)  # It is in cache, and so almost free.
+        self._checksum.add_within_block(extent)  # It is in cache, and so almost free.
 
     def _fill(self, extent: Extent) -> None:
         """Writes to one file take turns, so a helper copies into new pages, though it is slower."""
@@ -77,7 +78,7 @@ class Draft:
         target = self._pages()[offset : offset + len(block)]
         if advise(target, _MADV_POPULATE_WRITE):
             target[:] = block
-            self._checksum.add(offset, block)
+            self._checksum.add_within_block(extent)
             advise(target, mmap.MADV_DONTNEED)  # Or a value of any size would count as our memory.
         else:
             self._write(extent)
@@ -89,7 +90,9 @@ class Draft:
             functools.partial(pages.__setitem__, slice(offset, offset + len(run)), run)
             for offset, run in cut(*extent, run_bytes)
         ]
-        sums = [functools.partial(self._checksum.add, *block) for block in reversed(blocks)]
+        sums = [
+            functools.partial(self._checksum.add_within_block, block) for block in reversed(blocks)
+        ]
         self._share(deque([first, *sums, *others]), operator.call, operator.call)
 
     def _share(

@@ -60,7 +60,7 @@ class Spares:
             return None
         similar = [(abs(n - nbytes), name) for n, name in self._listing() if n < 2 * nbytes < 4 * n]
         for _, name in sorted(similar):
-            path = os.path.join(self._directory, name)
+            path = f"{self._directory}/{name}"
             with contextlib.suppress(OSError):
                 if (status := os.stat(path)).st_nlink > 1:
                     continue

@@ -24,7 +24,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from herds_proto.values.checksum import Checksum, is_whole_digest
-from herds_proto.values.disk import OpenFile, link, memory_file, opened, private_view, space_checked
+from herds_proto.values.disk import (
+    OpenFile,
+    link,
+    memory_file,
+    name_of,
+    opened,
+    private_view,
+    space_checked,
+)
 from herds_proto.values.draft import Draft
 from herds_proto.values.layout import VALUE_BYTES_MAX, Blob
 from herds_proto.values.packed import HOOK_BYTES_MIN, Packed, PackedHook
@@ -50,12 +58,18 @@ class Large:
         self._anonymous: _Descriptor | memoryview | None = None
 
     @property
-    def path(self) -> Path | None:
+    def path(self) -> str | None:
         """A name by which this process can open or link the file, while it holds this object."""
         if self.store.directory is not None:
-            return self.store.directory / self.digest
+            return self._name
         held = self._anonymous
-        return Path(f"/proc/self/fd/{held.fd}") if isinstance(held, _Descriptor) else None
+        return name_of(held.fd) if isinstance(held, _Descriptor) else None
+
+    @property
+    def _name(self) -> str:
+        return (
+            f"{self.store.directory}/{self.digest}"  # Making a `Path` takes longer than a `stat`.
+        )
 
     @property
     def present(self) -> bool:
@@ -63,7 +77,7 @@ class Large:
         if self.store.directory is None:
             return self._anonymous is not None
         try:
-            return (self.store.directory / self.digest).stat().st_size == self.nbytes
+            return os.stat(self._name).st_size == self.nbytes
         except FileNotFoundError:
             return False
 
@@ -76,7 +90,7 @@ class Large:
             return np.array(held).data
         if self.store.directory is None:
             raise FileNotFoundError(f"{self} has not been received")
-        with opened(self.store.directory / self.digest) as fd:
+        with opened(self._name) as fd:
             return private_view(fd, self.nbytes)
 
     def pieces(self, piece_bytes: int = 1 << 20) -> Generator[bytes]:
@@ -220,8 +234,7 @@ class FileStore:
         large = self.intern(digest, draft.nbytes)
         if draft.path is None:
             # Opened anew, or the writer could not tell whether the value is still in use.
-            with opened(Path(f"/proc/self/fd/{draft.fd}")) as fd:
-                self._hold(large, fd)
+            self._hold(large, _Descriptor(os.open(name_of(draft.fd), os.O_RDONLY)))
         else:
             self._install(large, draft.path)
         return large
@@ -234,11 +247,18 @@ class FileStore:
             if status.st_size != large.nbytes or not os.path.samestat(status, source.stat()):
                 raise FileNotFoundError(f"{source} is not the file of {large}")
             if self.directory is None:
-                self._hold(large, fd)
+                self._hold(large, _Descriptor(os.dup(fd)))
             else:
                 with self._draft_path() as path, space_checked(large.nbytes):
                     link(source, path)
                     self._install(large, path)
+
+    def take_in(self, large: Large, source: str) -> None:
+        """As `adopt`, for a link that was made for this node. It is gone afterwards."""
+        if os.stat(source).st_size != large.nbytes:
+            raise FileNotFoundError(f"{source} is not the file of {large}")
+        if not self._install(large, source):
+            os.unlink(source)
 
     @contextlib.contextmanager
     def _draft_path(self) -> Iterator[Path]:
@@ -306,17 +326,18 @@ class FileStore:
                 if self.directory is not None:
                     self._dead.add(digest)
 
-    def _install(self, large: Large, draft: Path) -> None:
-        assert self.directory is not None
+    def _install(self, large: Large, draft: str | Path) -> bool:
+        """False if there is a file already, which stays, since it may have been synced."""
         with self._lock, space_checked(large.nbytes):
-            if not large.present:  # A file that is already there may have been synced: keep it.
-                draft.rename(self.directory / large.digest)
+            if is_new := not large.present:
+                os.rename(draft, large._name)
+        return is_new
 
-    def _hold(self, large: Large, fd: int) -> None:
+    def _hold(self, large: Large, file: _Descriptor) -> None:
         if not large.present:
             # Short of descriptors, a mapping keeps the bytes, at the price of a copy per thaw.
             spare = len(_Descriptor.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-            large._anonymous = _Descriptor(os.dup(fd)) if spare else private_view(fd, large.nbytes)
+            large._anonymous = file if spare else private_view(file.fd, large.nbytes)
 
     def _create(self, path: Path | None) -> int:
         if path is not None:
