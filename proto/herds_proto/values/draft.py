@@ -18,7 +18,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from herds_proto.values.checksum import Checksum, Extent, cut
+from herds_proto.values.checksum import BLOCK_BYTES, Checksum, Extent, cut
 from herds_proto.values.disk import OpenFile, advise, space_checked
 
 T = TypeVar("T")
@@ -53,7 +53,9 @@ class Draft:
             raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
         blocks = cut(start, memoryview(piece))  # Only aligned ones get huge pages.
         with space_checked(self.nbytes):
-            if len(piece) < _SHARED_BYTES_MIN or not _HELPERS:
+            if start == 0 < end < BLOCK_BYTES and self.nbytes >= _SHARED_BYTES_MIN:
+                self._fill(blocks[0])  # Writing a header would leave its block in small pages.
+            elif len(piece) < _SHARED_BYTES_MIN or not _HELPERS:
                 for block in blocks:
                     self._write(block)
             elif self._has_pages and advise(self._pages()[start:end], _MADV_POPULATE_WRITE):
