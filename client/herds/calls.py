@@ -53,6 +53,10 @@ class Context(Definitions):
             with progress_bar(self._session):
                 return self.fetch(key, pe=pe, wait=wait, timeout=timeout)
         session = self._session
+        if not (isinstance(key, list) or _is_range(key)):
+            ref = self._locate(key, pe)
+            stored = fetching.fetch(session, {ref.pe: [ref.address]}, wait=wait, timeout=timeout)
+            return thaw(stored[ref.pe][0])
         wanted: defaultdict[int, list[Address]] = defaultdict(list)
         owners: list[Any] = []
         for item in key if isinstance(key, list) else (key,):

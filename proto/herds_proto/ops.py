@@ -28,11 +28,12 @@ class Builtin(IntEnum):
     ALIAS = 1  # The value of the one input.
     PICK = 2  # Item `args[0]` of a transform's several outputs.
     CONCAT = 3  # The inputs joined; if they are spans, `args` is the whole range.
-    ASSEMBLE = 4  # A key or span, cut from its holders. With `args`, those are its keys, in order.
+    ASSEMBLE = 4  # A key or span, cut from its holders.
     TRIAL = 5  # The ballot of the `Trial` in `args[0]`.
     VOTE = 6  # The result that most ballots agree on; `args` is the recipe and the attempt.
     FINISH = 7  # The one input, once its device has computed it.
     DOWNLOAD = 8  # The one input, brought from its device to the host.
+    LIST = 9  # A span of single keys: the values of the inputs, or those in `args`.
 
 
 class Options(Op):
@@ -221,7 +222,8 @@ class Affected(Call, tag=28):
     """Answers with what must outlive a delete, as rows `[address, sources, rest]`.
 
     A direct dependent comes with the selected `sources` that it reads, and a block that is selected
-    in part, with the spans that make up its `rest`.
+    in part, with the spans that make up its `rest`. A row with an empty address says that the node
+    may have a copy of a selected key, or be about to get one.
     """
 
     selection: Selection

@@ -1,10 +1,12 @@
 """Faults at the one moment at which they hurt, which random storms seldom find."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from herds.session import deletion
 from herds_proto import ops
 from herds_proto.errors import DuplicateKey, NodeLost, Timeout, TransformError
 from tests.sim.chaos import Trial
@@ -118,3 +120,38 @@ def test_deleting_a_key_while_its_replicas_run_leaves_nothing_behind():
         world.sleep(0.1)
         world.run(waiter, deleter)
         Trial(world, []).await_quiet()
+
+
+@pytest.mark.parametrize("copied", ["never", "before", "between the rounds"])
+def test_no_copy_outlives_a_delete_and_none_is_sought_in_vain(copied, monkeypatch):
+    def copy_to_pe_1(client):
+        reader = client.transform(("reader", 1, 0), abs, [KEY])
+        client.fetch(reader)
+        client._session.emit(1, ops.Keep([reader.address]))
+        client.flush()
+
+    def script(client):
+        address = client.put(KEY, 7).address
+        client.flush()
+        if copied == "before":
+            copy_to_pe_1(client)
+            client._session.ask(0, ops.Ping)
+
+        def remove_late(*args):
+            if copied == "between the rounds":
+                copy_to_pe_1(client)
+            remove(*args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(deletion, "_remove", remove_late)
+            patch.setattr(deletion, "_await_dropped_copies", last_round)
+            client.delete(KEY)
+        assert not any(address in node.core.shard.values for node in world.nodes)
+
+    remove, last_round = deletion._remove, mock.Mock(wraps=deletion._await_dropped_copies)
+    for seed in range(40):
+        with simulation(seed, 2) as world:
+            world.sleep(0.1)
+            world.delays = (0.3,)
+            world.run(script)
+    assert last_round.call_count == (0 if copied == "never" else 40)

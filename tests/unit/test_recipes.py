@@ -4,6 +4,7 @@ from herds_proto.keys import pack
 from herds_proto.ops import Builtin, Options, Transform
 from herds_proto.values import FileStore, freeze
 from herds_server.core.recipes import Recipes
+from herds_server.core.shard import Shard
 
 OUT, SOURCE = pack((0, "out", 0, 0)), pack((1, "source", 0, 0))
 ATOMS = (None, True, 1, -(2**63), 1.0, -0.0, float("nan"), "é", b"e")
@@ -25,3 +26,21 @@ def test_a_shelved_recipe_reads_as_it_did(recipe, is_packed):
     assert repr(recipes.of(OUT)) == repr(recipe)
     assert recipes.of(SOURCE) is None
     assert recipes.shelved_codes() == ({recipe.code} if is_packed else set())
+
+
+def test_a_burst_is_packed_at_later_ticks_unless_it_is_long(monkeypatch):
+    monkeypatch.setattr("herds_server.core.shard._UNSHELVED_MAX", 2)
+    shard = Shard(0, [])
+    first, redefined, last = (pack((0, "a", index, 0)) for index in range(3))
+    for address in (first, redefined, last):
+        shard.define(Transform(address, Builtin.CONCAT.value))
+        shard.accept({address: 1})
+    shard.erase([redefined], ())
+    shard.define(Transform(redefined, Builtin.CONCAT.value))
+
+    def packed():
+        return {address for address, recipe in shard.recipes.items() if type(recipe) is bytes}
+
+    assert packed() == {last}
+    shard.tick(idle=False)
+    assert packed() == {first, last}

@@ -99,6 +99,8 @@ class Calls:
         self, pe: int, kind: Callable[..., Any], addresses: list[Address], *fields: Any
     ) -> list[int]:
         """Ask about any number of addresses, in calls of a good size."""
+        if 0 < len(addresses) <= _ADDRESSES_PER_CALL:
+            return [self.ask(pe, kind, addresses[:], *fields)]
         return [self.ask(pe, kind, part, *fields) for part in _parts(addresses)]
 
     def joined(self, calls: list[int]) -> list[Any]:

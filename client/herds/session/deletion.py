@@ -3,7 +3,8 @@
 1. With `dependents`, grow the selection by what derives from it, until no PE adds more.
 2. Have each direct dependent that survives evaluated, and stored by value, durably.
 3. Remove the keys, durably. In the same step, a cut block is replaced by what is left of it.
-4. Wait until every node has dropped its copies, so that the keys can be defined anew.
+4. Wait until every node has dropped its copies, so that the keys can be defined anew. That
+   takes no round if none had any in step 2, and the owners have answered no pull since before it.
 
 Kernels that run in step 2 may define more dependents, which get the same treatment. If another
 caller cuts the same block meanwhile, step 3 leaves that block alone, so steps 2 to 4 are
@@ -62,9 +63,14 @@ def _with_dependents(
 
 def _delete(session: Session, selection: ops.Selection) -> None:
     children: set[Address] = set()  # Of the kernels that have run for this.
+    shares = by_owner(selection.addresses)
+    if selection.namespaces:
+        shares = {pe: shares.get(pe, []) for pe in range(session.npes)}
+    owners = list(shares)
     while True:
-        known = len(children)
-        rows = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
+        known, copyings = len(children), _copyings(session, owners)
+        answers = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
+        rows = [row for row in answers if row[0]]
         if readers := {address: sources for address, sources, rest in rows if not rest}:
             _store_by_value(session, readers, children)
         rests = {address: rest for address, _, rest in rows if rest}
@@ -72,29 +78,39 @@ def _delete(session: Session, selection: ops.Selection) -> None:
         splits = _split(session, rests, reads, children) if rests else {}
         if len(children) > known:
             continue
-        _remove(session, selection, splits)
+        _remove(session, shares, selection.namespaces, splits)
+        if len(rows) < len(answers) or _copyings(session, owners) != copyings:
+            _await_dropped_copies(session, owners)
+        session.raise_refusal()
         if not rests:
             return
 
 
 def _remove(
-    session: Session, selection: ops.Selection, splits: dict[Address, list[ops.Put]]
+    session: Session,
+    shares: dict[int, list[Address]],
+    namespaces: list[Field],
+    splits: dict[Address, list[ops.Put]],
 ) -> None:
-    shares = by_owner(selection.addresses)
-    owners = list(range(session.npes) if selection.namespaces else shares)
-    for pe in owners:
-        share = ops.Selection(shares.get(pe, []), selection.namespaces)
+    for pe, addresses in shares.items():
+        share = ops.Selection(addresses, namespaces)
         session.emit(pe, ops.Remove(share, {a: p for a, p in splits.items() if owner(a) == pe}))
     # Or a power cut could bring an old value back to those who read the key's next one.
     with contextlib.suppress(OutOfSpace):  # A full disk is what the caller may be mending.
         session.sync()
     session.publish()
+
+
+def _copyings(session: Session, owners: list[int]) -> int:
+    return sum(session.line(pe).window.copyings for pe in owners)
+
+
+def _await_dropped_copies(session: Session, owners: list[int]) -> None:
     with Calls(session) as calls:
         for pe in range(session.npes):
             if owners != [pe]:  # A node holds no copies of its own keys.
                 calls.ask(pe, ops.Refresh, owners)
         calls.finish()
-    session.raise_refusal()
 
 
 def _store_by_value(

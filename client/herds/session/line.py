@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from herds_proto import ops
 from herds_proto.errors import Fault, NodeLost
@@ -26,11 +27,10 @@ class Inbox:
         self.files: list[tuple[int, Large]] = []  # What the nodes keep until we have read it.
 
 
-@dataclass(slots=True)
-class _OpenCall:
+class _OpenCall(Struct):
     request: ops.Request
     inbox: Inbox
-    items: list[Any] = field(default_factory=list)
+    items: list[Any]
 
 
 class Line:
@@ -54,7 +54,7 @@ class Line:
         self._awake = False
 
     def call(self, request: Any, inbox: Inbox) -> None:
-        self._calls[request.id] = _OpenCall(request, inbox)
+        self._calls[request.id] = _OpenCall(request, inbox, [])
         self.window.ask(request)
 
     def withdraw(self, call: int) -> None:

@@ -183,7 +183,7 @@ class Stream:
             raise EOFError
         if response.HasField("rejection"):
             raise Fault(response.rejection.kind, response.rejection.message).error()
-        receipt = Receipt(response.applied, response.durable, response.replies)
+        receipt = Receipt(response.applied, response.durable, response.replies, response.pulls)
         meter.received_bytes += len(receipt.replies)
         return receipt
 

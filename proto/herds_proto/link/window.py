@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from herds_proto import ops
 from herds_proto.errors import Fault
 from herds_proto.values import Codec, Large
 
-PROTOCOL = 2
+PROTOCOL = 3
 OPERATION_BYTES_MAX = 48 << 20
 PACKET_BYTES = 1 << 20  # gRPC is fastest with messages of about this size.
 
@@ -24,8 +25,7 @@ _UPLOADS_MAX = 256
 _UPLOAD_BYTES_MAX = 64 << 20
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(Struct, gc=False):
     sequence: int  # Zero for requests.
     operations: bytes
     files: Sequence[Large] = ()  # The node must have these before it gets the batch.
@@ -33,10 +33,11 @@ class Batch:
     refused: bool = False
 
 
-class Receipt(NamedTuple):
+class Receipt(Struct, gc=False):
     applied: int
     durable: int
     replies: bytes
+    pulls: int = 0
 
 
 class Window:
@@ -50,6 +51,8 @@ class Window:
         self.applied = 0
         self.durable = 0
         self.setbacks = 0  # How often `applied` has gone back.
+        self.copyings = 0  # Grows whenever the node may have given a peer a value.
+        self._pulls: int | None = None
         self.uploaded: set[int] = set()
         self._uploaded_bytes = 0
         self._encode = codec.encode
@@ -125,7 +128,10 @@ class Window:
     def receive(self, receipt: Receipt) -> tuple[list[ops.Reply], list[Large]]:
         """The replies in a receipt, and the files that they mention."""
         replies, files = self._decode(receipt.replies) if receipt.replies else ([], [])
-        replies = [reply for reply in replies if type(reply) is not ops.Refused or self._new(reply)]
+        if ops.Refused in map(type, replies):
+            replies = [r for r in replies if type(r) is not ops.Refused or self._new(r)]
+        if receipt.pulls != self._pulls:
+            self._pulls, self.copyings = receipt.pulls, self.copyings + 1
         # A node that restarted can be ahead of what this stream has resent so far.
         for sequence in range(self.applied + 1, receipt.applied + 1):
             if batch := self._retained.get(sequence):
@@ -141,6 +147,7 @@ class Window:
         waiting = [batch for batch in self._unsent if batch.sequence > taken]
         self._unsent = deque([*self._retained.values(), *waiting])
         # After a power cut, the node may come back without what it had only applied.
+        self._pulls = None  # A node that restarts counts afresh.
         self.setbacks += self.applied > self.durable
         self.applied, self._applied_bytes = self.durable, self._durable_bytes
 

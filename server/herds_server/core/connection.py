@@ -15,15 +15,18 @@ from herds_proto.monitoring import Line, Output
 from herds_proto.values import Codec, Large
 from herds_server.core.gate import Gate
 from herds_server.core.graph import Demand
-from herds_server.core.paging import pages
+from herds_server.core.paging import pages, weight
 from herds_server.core.senders import Sender
+from herds_server.core.shard import Shard
 
 _REPLY_BYTES = 64
 _PUSHES_REMEMBERED = 256
 
 
 class Connection:
-    def __init__(self, sender: Sender, gate: Gate, codec: Codec, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, sender: Sender, shard: Shard, gate: Gate, codec: Codec, wake: Callable[[], None]
+    ) -> None:
         self.sender = sender
         self.wake = wake
         self.closed = False
@@ -35,7 +38,7 @@ class Connection:
         self.lent: dict[str, Large] = {}  # Files that the caller has yet to read.
         # No call waits for a push, so what its kernels print goes to a later one.
         self.pushed: deque[Address] = deque(maxlen=_PUSHES_REMEMBERED)
-        self._gate, self._codec = gate, codec
+        self._shard, self._gate, self._codec = shard, gate, codec
         self._ready: deque[tuple[ops.Reply, int]] = deque()
         self._told: tuple[int, int] | None = None
 
@@ -44,6 +47,9 @@ class Connection:
 
     def answer(self, call: int, items: Sequence[Any] = ()) -> None:
         self._end(call)
+        if len(items) <= 1:
+            self.reply(ops.Answer(call, 0, len(items), list(items)), sum(map(weight, items)))
+            return
         for page, nbytes in pages(items):
             self.reply(ops.Answer(call, page.start, len(items), list(items[page])), nbytes)
 
@@ -80,11 +86,10 @@ class Connection:
             reply, nbytes = self._ready.popleft()
             replies.append(reply)
             room -= nbytes
-        if not replies:
-            return Receipt(*position, b"")
-        encoded, files = self._codec.encode(replies)
-        self.lent.update((file.digest, file) for file in files)
-        return Receipt(*position, encoded)
+        encoded, files = self._codec.encode(replies) if replies else (b"", [])
+        for file in files:
+            self.lent[file.digest] = file
+        return Receipt(*position, encoded, self._shard.pulls_answered)
 
     def _end(self, call: int) -> None:
         self.calls.pop(call, None)

@@ -94,7 +94,7 @@ class Core:
         self._pushes = Demand()
         self._turns: list[tuple[Connection, int]] = []  # The first one may run a program.
         self._syncs: dict[tuple[Connection, int], int] = {}  # The tick at which each was asked.
-        self._ticks = 0
+        self._ticks = self._progress_at_tick = 0
         self._banned: dict[Address, Fault] = {}
         self._obstacle: Plan | None = None
         self._decode_definitions = codec.decoder(list[ops.Definition])
@@ -143,7 +143,8 @@ class Core:
             self.close(previous)
         sender = self._senders.get(sender_id)
         sender.wake = wake
-        connection = self._connections[sender_id] = Connection(sender, self.gate, self._codec, wake)
+        connection = Connection(sender, self.shard, self.gate, self._codec, wake)
+        self._connections[sender_id] = connection
         return connection
 
     def close(self, connection: Connection) -> None:
@@ -181,7 +182,7 @@ class Core:
                 batch, files = decode(operations)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise HerdsError(f"PE {self.shard.rank} got a malformed batch: {error}") from None
-            if not all(file.present for file in files):
+            if files and not all(file.present for file in files):
                 raise FileMissing
             if sequence:
                 meter.batches += 1
@@ -199,6 +200,8 @@ class Core:
         """About half a second has passed."""
         journal, rank = self._journal, self.shard.rank
         self._ticks += 1
+        self.shard.tick(idle=self.graph.progress == self._progress_at_tick)
+        self._progress_at_tick = self.graph.progress
         for peer in self._peers.values():
             peer.tick()
         self.graph.relay.tick(idle=not (self.graph.queued or self.graph.blocked))
@@ -347,10 +350,10 @@ class Core:
     def _serve(self, connection: Connection, request: ops.Request) -> None:
         shard, graph = self.shard, self.graph
         match request:
-            case ops.Mail() | ops.Run() | ops.Abort():
-                self._host.program(connection, request)
             case ops.Fetch():
                 FetchDemand(shard, graph, connection, request.id).start(request)
+            case ops.Mail() | ops.Run() | ops.Abort():
+                self._host.program(connection, request)
             case ops.Pull():
                 connection.pulls = connection.pulls or PullDemand(shard, connection)
                 graph.want(connection.pulls, request.addresses)
@@ -388,7 +391,10 @@ class Core:
             case ops.Derived():
                 connection.answer(request.id, removal.derived(shard, request.selection))
             case ops.Affected():
-                connection.answer(request.id, removal.affected(shard, request.selection))
+                rows = removal.affected(shard, request.selection)
+                if any(peer.may_have_copies(request.selection) for peer in self._peers.values()):
+                    rows.append(removal.Survivor(b"", [], []))
+                connection.answer(request.id, rows)
             case _:
                 self.administration.serve(connection, request)
 

@@ -140,12 +140,14 @@ class PullDemand(Demand):
         self._shard, self._connection = shard, connection
 
     def ready(self, addresses: list[Address]) -> None:
+        self._shard.pulls_answered += 1
         values = _hand_out(self._shard, addresses, "sent")
         for page, nbytes in pages(values) if values else ():
             names = addresses[page]
             self._connection.reply(ops.Pulled(names, values[page]), nbytes + sum(map(len, names)))
 
     def failed(self, addresses: list[Address], fault: Fault) -> None:
+        self._shard.pulls_answered += 1
         for page, nbytes in pages(addresses):
             self._connection.reply(ops.PullFailed(addresses[page], fault), nbytes)
 

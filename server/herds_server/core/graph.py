@@ -245,7 +245,7 @@ class Graph:
             self.pulling.add(address)
             self.pulls[address] = True
             return None
-        if recipe := self._trials.recipes.get(address) or shard.view(address):
+        if recipe := self._trials.recipes.get(address) or shard.view(address, to_run=True):
             shard.transient.add(address)
             return recipe
         self.undefined[address] = None
@@ -257,7 +257,7 @@ class Graph:
         for address in addresses:
             if address in shard.recipes or address in self.queued or address in self.blocked:
                 continue
-            view = shard.view(address)
+            view = shard.view(address, to_run=True)
             if view and all(source in shard.values for source in view.inputs):
                 shard.transient.add(address)
                 self.queued[address] = view

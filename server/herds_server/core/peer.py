@@ -120,6 +120,9 @@ class Peer:
         self._window.define(definitions)
         self._deliveries.append(_Delivery(range(first, self._window.sequence + 1), parent, done))
 
+    def may_have_copies(self, selection: ops.Selection) -> bool:
+        return bool(self._asked or self._downloads or self._copies.select(selection, hidden=True))
+
     def refresh(self, done: Callable[[], None]) -> None:
         """Call `done` once every deletion that the peer has made so far is known here."""
         if self._copies or self._downloads or self._asked:

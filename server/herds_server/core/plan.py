@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import msgspec
+
 from herds_proto.errors import Fault
 from herds_proto.ops import Transform, Upload
 from herds_proto.reports import DeviceStatus
@@ -43,8 +45,7 @@ class Spawn(Irregular):
 Outcome: TypeAlias = "Stored | Irregular"
 
 
-@dataclass(eq=False)
-class Plan:
+class Plan(msgspec.Struct, eq=False):
     """Recipes in an order in which each finds its inputs stored, or made by an earlier one.
 
     The evaluator appends to `outcomes` and sets `finished`. The core may read both at any time,
@@ -53,7 +54,7 @@ class Plan:
 
     recipes: list[Transform]
     errand: bool  # Only cuts values that exist, and so need not wait for a running kernel.
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[Outcome] = msgspec.field(default_factory=list)
     finished: bool = False
     cancelled: bool = False
     collected: int = 0  # How many outcomes the core has read.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from herds_proto.errors import Fault
@@ -37,22 +37,22 @@ class Scheduler:
         graph, plans = self._graph, []
         if graph.abandoned:
             self._prune()
-        for errand, queue in ((False, graph.queue), (True, graph.errands)):
-            if queue and errand not in self._running:
-                recipes = [queue.popleft() for _ in range(self._plan_length(queue))]
-                self._running[errand] = Plan(recipes, errand)
-                plans.append(self._running[errand])
+        if graph.queue and False not in self._running:
+            plans.append(self._plan(graph.queue, errand=False))
+        if graph.errands and True not in self._running:
+            plans.append(self._plan(graph.errands, errand=True))
         if not graph.queued or len(self._shard.transient) > self._transient_max:
             self._tidy()
         return plans
 
-    def _plan_length(self, queue: deque[Transform]) -> int:
+    def _plan(self, queue: deque[Transform], *, errand: bool) -> Plan:
         """A plan ends with a lost value, so that nothing reads it before it has been compared."""
         length = min(len(queue), _PLAN_RECIPES_MAX)
         if lost := self._shard.lost:
             ends = (n for n, recipe in enumerate(islice(queue, length), 1) if recipe.out in lost)
-            return next(ends, length)
-        return length
+            length = next(ends, length)
+        plan = self._running[errand] = Plan(list(map(deque.popleft, repeat(queue, length))), errand)
+        return plan
 
     def collect(self, plan: Plan) -> None:
         """Take in the outcomes that a plan has gained since the last call."""

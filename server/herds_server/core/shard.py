@@ -5,6 +5,7 @@ Each lasting change appends the record that repeats it to `records`, and `replay
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
@@ -36,6 +37,10 @@ from herds_server.core.residents import Resident, residents_in
 
 RECORD_BYTES = 48  # About what a small record takes in the journal.
 
+# Packing a recipe is a tenth of a small task's cost, so a burst leaves that for later.
+_UNSHELVED_MAX = 1 << 17
+_SHELVED_PER_BUSY_TICK, _SHELVED_PER_IDLE_TICK = 1 << 11, 1 << 15
+
 _BUILTIN_NAMES = {Builtin.ALIAS: "transfer", Builtin.PICK: "output", Builtin.CONCAT: "concat"}
 
 
@@ -59,10 +64,12 @@ class Shard:
         self.catalog = Catalog()
         self.dependents = Dependents(self._sources_of, self.catalog)
         self.key_count = 0
+        self.pulls_answered = 0
         self.blocks: dict[Address, tuple[Field, Field]] = {}  # Each one's namespace and version.
         self.has_residents = False  # Set by the evaluator, before it first uses a device.
         self.dead_bytes = 0  # About how much of the journal a compaction would save.
         self.on_transfer: Callable[[Transfer, list[Address]], None] | None = None  # While traced.
+        self._unshelved: list[Address] = []
         self._prefix = pack(rank)
         self._block_families: Counter[tuple[Field, Field]] = Counter()
         head = pack((rank, 0, 0, 0))[:-3]
@@ -81,27 +88,33 @@ class Shard:
         """Whether it is defined, by itself or as part of blocks."""
         return self.defines(address) or self.view(address) is not None
 
-    def view(self, address: Address) -> Transform | None:
+    def view(self, address: Address, *, to_run: bool = False) -> Transform | None:
         """The recipe that cuts a key or span out of what holds it, if all of it is defined."""
         place = parse(address)
         if place.tag or not (place.is_span or self._block_families[place.family]):
             return None
-        if place.is_span and (keys := self._single_keys(place)):
-            return Transform(address, Builtin.ASSEMBLE, keys, (True,))
+        if place.is_span and (listing := self._list_single_keys(address, place, to_run)):
+            return listing
         sources = self.catalog.overlapping(address)
         held = sum(len(overlap(place.indices, parse(source).indices)) for source in sources)
         if not sources or held != len(place.indices):
             return None
         return Transform(address, Builtin.ASSEMBLE, tuple(sources))
 
-    def _single_keys(self, span: Place) -> tuple[Address, ...]:
-        """The keys of a span, if each was defined by itself."""
+    def _list_single_keys(self, address: Address, span: Place, to_run: bool) -> Transform | None:
+        """The view of a span whose keys were each defined by themselves."""
         if not span.indices or not self.defines(span.at(span.indices[0])):
-            return ()
+            return None
         keys = span.each()
-        put = list(filterfalse(self.recipes.__contains__, keys))
-        all_put = all(map(self.values.__contains__, put)) and self.transient.isdisjoint(put)
-        return keys if all_put else ()
+        if self.transient and not self.transient.isdisjoint(keys):
+            return None
+        if to_run:  # As inputs, each would be looked up twice more.
+            with contextlib.suppress(KeyError):
+                values = tuple(map(self.values.__getitem__, keys))
+                return Transform(address, Builtin.LIST, (), values)
+        lazy = filterfalse(self.values.__contains__, keys)
+        are_defined = all(map(self.recipes.__contains__, lazy))
+        return Transform(address, Builtin.LIST, keys) if are_defined else None
 
     def _lies_in_block(self, address: Address) -> bool:
         near = parse(address).family in self._block_families
@@ -166,10 +179,15 @@ class Shard:
     def _admit(self, run: list[Any], start: Callable[[list[Transform]], None]) -> None:
         self.records += run
         self.key_count += len(run)
-        self.catalog.fresh += [new.out for new in run]
-        recipes = [new for new in run if type(new) is Transform]
-        self.dependents.fresh += [new.out for new in recipes if new.inputs]
-        if eager := [new for new in recipes if new.eager]:
+        keys, readers, eager = self.catalog.fresh, self.dependents.fresh, []
+        for new in run:
+            keys.append(new.out)
+            if type(new) is Transform:
+                if new.inputs:
+                    readers.append(new.out)
+                if new.eager:
+                    eager.append(new)
+        if eager:
             start(eager)
 
     def upload(self, upload: Upload) -> None:
@@ -297,8 +315,17 @@ class Shard:
             results = {a: value for a, value in results.items() if not residents_in(value)}
         if results:
             self.records.append(Results(results))
-            self.recipes.shelve(results)
+            if len(self._unshelved) < _UNSHELVED_MAX:
+                self._unshelved += results
+            else:
+                self.recipes.shelve(results)
         return diverged
+
+    def tick(self, *, idle: bool) -> None:
+        count = _SHELVED_PER_IDLE_TICK if idle else _SHELVED_PER_BUSY_TICK
+        due = self._unshelved[-count:]
+        del self._unshelved[-count:]
+        self.recipes.shelve(filter(self.values.__contains__, due))
 
     def fail(self, address: Address, fault: Fault) -> Fault:
         if address in self.recipes:

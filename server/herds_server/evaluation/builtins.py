@@ -42,8 +42,6 @@ class Cutter:
         self._open: dict[int, tuple[Stored, Block]] = {}
 
     def cut(self, view: Transform, inputs: list[Stored]) -> Stored:
-        if view.args:
-            return freeze(thawed(inputs), self._files)
         place = parse(view.out)
         values = [self._block(inputs[0])] if _is_one_block(view) else thawed(inputs)
         pieces = pieces_of(place.indices, view.inputs, values)

@@ -159,6 +159,8 @@ class Evaluator:
                 return picked  # type: ignore[no-any-return]
             case Builtin.ASSEMBLE:
                 return self._cutter.cut(recipe, self._on_host(inputs))
+            case Builtin.LIST:
+                return freeze(thawed(inputs or recipe.args), self._files)
             case Builtin.CONCAT:
                 return builtins.concat(recipe, self._on_host(inputs), self._files)
             case Builtin.FINISH:

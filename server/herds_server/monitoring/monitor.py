@@ -177,4 +177,4 @@ class Monitor:
 def _calls_in(recipe: ops.Transform) -> int:
     if recipe.options and recipe.options.mapping == "each":
         return len(parse(recipe.out).indices)
-    return int(recipe.code != ops.Builtin.ASSEMBLE)
+    return int(recipe.code not in (ops.Builtin.ASSEMBLE, ops.Builtin.LIST))

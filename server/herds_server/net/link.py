@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
+from operator import attrgetter
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
+from msgspec.structs import asdict
 
 from herds.session.line import Line
 from herds_proto.errors import ConfigError, Fault, HerdsError, VersionMismatch
@@ -24,6 +26,8 @@ from herds_server.core.core import Core, FileMissing
 
 _RECEIPT_DELAY_S = 0.002
 _RECOVERY_PATIENCE_S = 1.0
+
+_contents = attrgetter("sequence", "operations")
 
 
 class LinkService(link_pb2_grpc.LinkServicer):
@@ -82,7 +86,7 @@ class LinkService(link_pb2_grpc.LinkServicer):
                 work.clear()
                 if receipt := connection.take():
                     meter.sent_bytes += len(receipt.replies)
-                    await context.write(link_pb2.OpenResponse(**receipt._asdict()))
+                    await context.write(link_pb2.OpenResponse(**asdict(receipt)))
                     continue
                 await work.wait()
                 if connection.expects_reply:
@@ -103,13 +107,14 @@ class LinkService(link_pb2_grpc.LinkServicer):
         try:
             with contextlib.suppress(FileMissing):
                 while (request := await context.read()) is not grpc.aio.EOF:
-                    batches = [(batch.sequence, batch.operations) for batch in request.batches]
+                    batches = list(map(_contents, request.batches[:]))
                     for _, operations in batches:
                         meter.received_bytes += len(operations)
                     if linked := request.linked:
                         reception.accept(linked)
                     core.receive(connection, batches, request.heard)
                     self._turn()
+                    await asyncio.sleep(0)  # An answer leaves before the next read is set up.
         except HerdsError as error:
             connection.rejection = Fault.of(error)
         except DecodeError:
