@@ -131,7 +131,7 @@ class Trial:
                 "waits": [set(addresses) - excused for addresses in waits],
                 "transient": [] if excused else transient,
                 "connections": [c.calls or c.demands or c.lent for c in core._connections.values()],
-                "clients": [clients & core._connections.keys(), core._syncs],
+                "clients": [clients & core._connections.keys(), core._syncs.waiting],
                 "peers": [
                     p._window.busy or p._deliveries or p._pings or p._downloads for p in peers
                 ],

@@ -49,7 +49,9 @@ def alltoall(traffic: Traffic, call: str, parcels: Sequence[Any]) -> list[Any]:
     pe, npes = traffic.pe, traffic.npes
     for distance in range(1, npes):
         target = (pe + distance) % npes
-        traffic.tell(target, call, pack(parcels[target]))
+        if distance == 1 or parcels[target] is not parcels[target - 1]:
+            packed = pack(parcels[target])
+        traffic.tell(target, call, packed)
     arrived = list(parcels)
     for distance in range(1, npes):
         source = (pe - distance) % npes

@@ -38,7 +38,9 @@ from herds_server.core.senders import Sender, Senders
 from herds_server.core.shard import RECORD_BYTES, Shard
 from herds_server.core.snapshot import forget_lost_values, snapshot
 from herds_server.core.spawns import Spawns
+from herds_server.core.syncs import Syncs
 from herds_server.core.trials import Trials
+from herds_server.core.turns import Turns
 
 _COMPACTION_BYTES_MIN = 1 << 20
 _TICKS_PER_S = 2
@@ -92,9 +94,9 @@ class Core:
         self._peers: dict[int, Peer] = {}
         self._connections: dict[bytes, Connection] = {}
         self._pushes = Demand()
-        self._turns: list[tuple[Connection, int]] = []  # The first one may run a program.
-        self._syncs: dict[tuple[Connection, int], int] = {}  # The tick at which each was asked.
-        self._ticks = self._progress_at_tick = 0
+        self._turns = Turns()
+        self._syncs = Syncs(self.gate)
+        self._progress_at_tick = 0
         self._banned: dict[Address, Fault] = {}
         self._obstacle: Plan | None = None
         self._decode_definitions = codec.decoder(list[ops.Definition])
@@ -199,7 +201,7 @@ class Core:
     def tick(self) -> None:
         """About half a second has passed."""
         journal, rank = self._journal, self.shard.rank
-        self._ticks += 1
+        self._syncs.tick()
         self.shard.tick(idle=self.graph.progress == self._progress_at_tick)
         self._progress_at_tick = self.graph.progress
         for peer in self._peers.values():
@@ -218,14 +220,14 @@ class Core:
                 connection.rejection = Fault.of(self._disk_full())
                 self.close(connection)
         elif journal.copy_state == "full":
-            self._fail_syncs(self._disk_full(), asked_by=self._ticks)
+            self._syncs.fail(self._disk_full())
         elif journal.copy_down_s >= self._node_timeout:
             message = (
                 f"PE {rank} cannot make its keys durable: PE {(rank + 1) % self._npes}, which "
                 f"holds their second copy, has been away for {journal.copy_down_s:.0f} s. "
                 "Start its node again."
             )
-            self._fail_syncs(NodeLost(message), asked_by=self._ticks - _RECONNECT_TICKS)
+            self._syncs.fail(NodeLost(message), after_ticks=_RECONNECT_TICKS)
 
     def turn(self) -> None:
         """Act on the events since the last turn."""
@@ -310,17 +312,12 @@ class Core:
 
     def _removed(self, selection: ops.Selection, gone: list[Address]) -> None:
         self.graph.release(self._pushes, gone)
-        for connection in self._connections.values():
-            for demand in connection.demands.values():
-                if type(demand) is ExpectDemand and not demand.pending.isdisjoint(gone):
-                    self.graph.release(demand)  # The graph is no longer the one that was read.
         self.graph.forget(gone)
         for connection in self._connections.values():
             if connection.pulls:
                 connection.reply(ops.Deleted(selection), sum(map(len, gone)))
             for demand in list(connection.demands.values()):
-                if isinstance(demand, SettleDemand):
-                    demand.drop_undefined()
+                demand.deleted(gone)
 
     def _lacks_room(self) -> bool:
         return self._disk_is_full or self.shard.key_count >= self._keys_max
@@ -359,11 +356,11 @@ class Core:
                 graph.want(connection.pulls, request.addresses)
                 graph.crossings += bool(graph.pulls)
             case ops.Expect():
-                graph.want(ExpectDemand(graph, connection, request.id), request.addresses)
+                graph.want(ExpectDemand(shard, graph, connection, request.id), request.addresses)
             case ops.Ping():
                 connection.answer(request.id)
             case ops.Sync():
-                self._sync(connection, request.id)
+                self._syncs.add(connection, request.id)
             case ops.Abandon():
                 graph.abandoned = True
             case ops.Settle():
@@ -385,7 +382,7 @@ class Core:
                 for digest in request.digests:
                     connection.lent.pop(digest, None)
             case ops.TakeTurn():
-                self._take_turn(connection, request.id)
+                self._turns.join(connection, request.id)
             case ops.Refresh():
                 self._refresh(connection, request)
             case ops.Derived():
@@ -405,21 +402,6 @@ class Core:
             if isinstance(demand, CollectDemand):
                 demand.give_back(waiting)
 
-    def _sync(self, connection: Connection, call: int) -> None:
-        def durable() -> None:
-            if (connection, call) in self._syncs:
-                del self._syncs[connection, call]
-                connection.answer(call)
-
-        self._syncs[connection, call] = self._ticks
-        self.gate.once_durable.append(durable)
-        self.gate.wants_sync = True
-
-    def _fail_syncs(self, error: HerdsError, *, asked_by: int) -> None:
-        for connection, call in [sync for sync, tick in self._syncs.items() if tick <= asked_by]:
-            del self._syncs[connection, call]
-            connection.fail(call, Fault.of(error))
-
     def _refresh(self, connection: Connection, request: ops.Refresh) -> None:
         waiting = {self.shard.rank, *(pe for pe in request.pes if pe in self._peers)}
 
@@ -431,22 +413,6 @@ class Core:
         for pe in sorted(waiting - {self.shard.rank}):
             self._peers[pe].refresh(partial(heard, pe))
         heard(self.shard.rank)
-
-    def _take_turn(self, connection: Connection, call: int) -> None:
-        def grant() -> None:
-            holder, its_call = self._turns[0]
-            holder.reply(ops.Answer(its_call, 0, 0, []))  # The call stays open.
-
-        def give_up() -> None:
-            held = self._turns[0] == (connection, call)
-            self._turns.remove((connection, call))
-            if held and self._turns:
-                grant()
-
-        connection.calls[call] = give_up
-        self._turns.append((connection, call))
-        if len(self._turns) == 1:
-            grant()
 
     def _peer(self, pe: int) -> Peer:
         if pe not in self._peers:

@@ -19,7 +19,7 @@ from herds_server.core.shard import Shard
 
 class _CallDemand(Demand):
     audience = "caller"
-    errand = ops.Builtin.DOWNLOAD
+    errand: ops.Builtin | None = ops.Builtin.DOWNLOAD
 
     def __init__(self, shard: Shard, graph: Graph, connection: Connection, call: int) -> None:
         super().__init__()
@@ -68,9 +68,12 @@ class SettleDemand(_CallDemand):
     def start(self, settle: ops.Settle) -> None:
         self.errand = ops.Builtin.DOWNLOAD if settle.on_host else ops.Builtin.FINISH
         self._graph.want(self, settle.addresses)
-        self.drop_undefined()
+        self._drop_undefined()
 
-    def drop_undefined(self) -> None:
+    def deleted(self, addresses: list[Address]) -> None:
+        self._drop_undefined()
+
+    def _drop_undefined(self) -> None:
         """The caller's definitions came first, so a key without one was refused or deleted."""
         if gone := self._graph.undefined.keys() & self.pending:
             self._graph.release(self, gone)
@@ -97,9 +100,9 @@ class CollectDemand(SettleDemand):
         self._sizes = collect.sizes
         self.errand = ops.Builtin.FINISH if collect.sizes else ops.Builtin.DOWNLOAD
         self._graph.want(self, collect.addresses)
-        self.drop_undefined()
+        self._drop_undefined()
 
-    def drop_undefined(self) -> None:
+    def _drop_undefined(self) -> None:
         if gone := sorted(self._graph.undefined.keys() & self.pending):
             self._graph.release(self, gone)
             self.failed(gone, Fault.of(missing(gone[0])))
@@ -120,13 +123,14 @@ class CollectDemand(SettleDemand):
         super().ready([])
 
 
-class ExpectDemand(Demand):
+class ExpectDemand(_CallDemand):
     """Keys that another demand will come to need. It tells the caller nothing."""
 
-    def __init__(self, graph: Graph, connection: Connection, call: int) -> None:
-        super().__init__()
-        connection.calls[call] = partial(graph.release, self)
-        connection.demands[call] = self
+    audience, errand = "", None
+
+    def deleted(self, addresses: list[Address]) -> None:
+        if not self.pending.isdisjoint(addresses):
+            self._graph.release(self)  # The graph is no longer the one that was read.
 
 
 class PullDemand(Demand):

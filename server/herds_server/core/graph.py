@@ -48,6 +48,9 @@ class Demand:
     def failed(self, addresses: list[Address], fault: Fault) -> None:
         """These cannot be computed, and have left `pending`."""
 
+    def deleted(self, addresses: list[Address]) -> None:
+        """These have lost their definitions, whether or not they are `pending`."""
+
     def printed(self, outputs: dict[Address, Output]) -> None:
         """Kernels have printed on the way to these."""
 

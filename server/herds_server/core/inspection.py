@@ -19,6 +19,7 @@ _INPUTS_SHOWN_MAX = 100_000
 _CROSSINGS_MIN = 8
 _RECIPES_PER_CROSSING = 64  # Listing so many takes about half as long as one message.
 _LOOKAHEAD_RECIPES_MAX = 1 << 16
+_LOOKAHEAD_INPUTS_MAX = 64
 
 
 class Inspection:
@@ -81,7 +82,7 @@ class Inspection:
             [address, [source for source in recipe.inputs if source not in shard.values]]
             for address, recipe in islice(reversed(shard.recipes.items()), count)
             if type(recipe) is ops.Transform
-            and len(recipe.inputs) <= _RECIPES_PER_CROSSING
+            and len(recipe.inputs) <= _LOOKAHEAD_INPUTS_MAX
             and address not in shard.forwards
             and state_of(shard, graph, address) in ("lazy", "waiting")
         ]

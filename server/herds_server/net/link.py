@@ -153,7 +153,7 @@ class Shortcut:
             self._core.receive(
                 self._connection, [(b.sequence, b.operations) for b in batches], heard
             )
-        except Exception as error:  # Nothing would resend the batch, so nobody may wait for it.
+        except Exception as error:  # No stream breaks here to tell those who wait for it.
             self._line.lost(
                 Fault.raised(HerdsError, f"PE {self._line.pe}, reading a batch,", error)
             )
