@@ -219,11 +219,11 @@ class Derived(Call, tag=27):
 
 
 class Affected(Call, tag=28):
-    """Answers with what must outlive a delete, as rows `[address, sources, rest]`.
+    """Answers with whether the node may have or get a copy of a selected key, and then with what
+    must outlive a delete, as rows `[address, sources, rest]`.
 
     A direct dependent comes with the selected `sources` that it reads, and a block that is selected
-    in part, with the spans that make up its `rest`. A row with an empty address says that the node
-    may have a copy of a selected key, or be about to get one.
+    in part, with the spans that make up its `rest`.
     """
 
     selection: Selection

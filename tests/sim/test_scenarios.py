@@ -6,10 +6,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from herds import KeyRange
 from herds.session import deletion
 from herds_proto import ops
 from herds_proto.errors import DuplicateKey, NodeLost, Timeout, TransformError
+from herds_proto.values import stored
 from tests.sim.chaos import Trial
+from tests.sim.node import Node
 from tests.sim.world import Client, simulation
 
 BIG = np.arange(1000)
@@ -155,3 +158,71 @@ def test_no_copy_outlives_a_delete_and_none_is_sought_in_vain(copied, monkeypatc
             world.delays = (0.3,)
             world.run(script)
     assert last_round.call_count == (0 if copied == "never" else 40)
+
+
+class SlowNode(Node):
+    """Its next plan of errands, or of kernels, takes as long as it is told."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.delays = {}
+
+    def execute(self, plan):
+        delay = self.delays.pop("errands" if plan.errand else "kernels", 0)
+        self.world.clock.after(delay, super().execute, plan)
+
+
+# Together they are more than one plan may produce.
+CUTS = [KeyRange("block", range(first, first + 25_000)) for first in range(1, 51)]
+
+
+@contextlib.contextmanager
+def node_with_a_block():
+    with (
+        simulation(0, 1, node_kind=SlowNode) as world,
+        mock.patch.object(stored, "LARGE_BYTES_MIN", 256 << 10),
+    ):
+        world.sleep(0.1)
+        world.run(lambda c: (c.put(KeyRange("block", range(26_000)), np.arange(26_000)), c.flush()))
+        yield world, world.nodes[0].delays
+
+
+def start_slow_kernel(client, delays):
+    delays["kernels"] = 5
+    client._session.emit(0, ops.Evaluate(client.transform(("slow", 0, 0), int).address))
+    client.flush()
+
+
+def test_many_reads_of_finished_values_do_not_wait_for_a_kernel():
+    def script(client):
+        start_slow_kernel(client, delays)
+        assert [cut[0] for cut in client.fetch(CUTS)] == list(range(1, 51))
+        assert client.inspect(("slow", 0, 0)).state == "scheduled"
+
+    with node_with_a_block() as (world, delays):
+        world.run(script)
+
+
+def test_a_read_that_was_queued_before_a_delete_feeds_no_later_recipe():
+    keys = KeyRange("x", range(4))
+
+    def fill(client, value):
+        for key in keys:
+            client.put(key, value)
+        client.flush()
+
+    def reader(client):
+        fill(client, 1)
+        delays["errands"] = 1
+        client.fetch([*CUTS, keys], wait=True)
+
+    def writer(client):
+        client.task.sleep(0.2)
+        client.delete(keys)
+        fill(client, 2)
+        client.task.sleep(0.1)
+        start_slow_kernel(client, delays)
+        assert list(client.fetch(client.concat(("y", 0, 0), keys))) == [2] * 4
+
+    with node_with_a_block() as (world, delays):
+        world.run(reader, writer)

@@ -20,16 +20,16 @@ ATOMS = (None, True, 1, -(2**63), 1.0, -0.0, float("nan"), "é", b"e")
         (Transform(OUT, 5000, (), (), (), Options(retries=1)), False),
     ],
 )
-def test_a_shelved_recipe_reads_as_it_did(recipe, is_packed):
+def test_a_packed_recipe_reads_as_it_did(recipe, is_packed):
     recipes = Recipes({OUT: recipe})
-    recipes.shelve([OUT, OUT, SOURCE])
+    recipes.pack([OUT, OUT, SOURCE])
     assert repr(recipes.of(OUT)) == repr(recipe)
     assert recipes.of(SOURCE) is None
-    assert recipes.shelved_codes() == ({recipe.code} if is_packed else set())
+    assert recipes.packed_codes() == ({recipe.code} if is_packed else set())
 
 
 def test_a_burst_is_packed_at_later_ticks_unless_it_is_long(monkeypatch):
-    monkeypatch.setattr("herds_server.core.shard._UNSHELVED_MAX", 2)
+    monkeypatch.setattr("herds_server.core.recipes._BACKLOG_MAX", 2)
     shard = Shard(0, [])
     first, redefined, last = (pack((0, "a", index, 0)) for index in range(3))
     for address in (first, redefined, last):
@@ -42,5 +42,5 @@ def test_a_burst_is_packed_at_later_ticks_unless_it_is_long(monkeypatch):
         return {address for address, recipe in shard.recipes.items() if type(recipe) is bytes}
 
     assert packed() == {last}
-    shard.tick(idle=False)
+    shard.recipes.pack_backlog(shard.values, idle=False)
     assert packed() == {first, last}

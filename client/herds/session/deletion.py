@@ -69,8 +69,9 @@ def _delete(session: Session, selection: ops.Selection) -> None:
     owners = list(shares)
     while True:
         known, copyings = len(children), _copyings(session, owners)
-        answers = [row for rows in session.ask_all(ops.Affected, selection) for row in rows]
-        rows = [row for row in answers if row[0]]
+        answers = session.ask_all(ops.Affected, selection)
+        is_copied = any(answer[0] for answer in answers)
+        rows = [row for answer in answers for row in answer[1:]]
         if readers := {address: sources for address, sources, rest in rows if not rest}:
             _store_by_value(session, readers, children)
         rests = {address: rest for address, _, rest in rows if rest}
@@ -79,7 +80,7 @@ def _delete(session: Session, selection: ops.Selection) -> None:
         if len(children) > known:
             continue
         _remove(session, shares, selection.namespaces, splits)
-        if len(rows) < len(answers) or _copyings(session, owners) != copyings:
+        if is_copied or _copyings(session, owners) != copyings:
             _await_dropped_copies(session, owners)
         session.raise_refusal()
         if not rests:

@@ -49,6 +49,7 @@ class Handover:
                 self._has_inbox = True
             link(source, f"{inbox}/{serial}")
         except OSError:  # Another file system, or a file that has lost its last name.
+            self._has_inbox = False  # Or the node has removed it, with an earlier stream.
             return False
         self._linked.append(Linked(serial=serial, digest=large.digest, nbytes=large.nbytes))
         return True

@@ -183,7 +183,9 @@ class Stream:
             raise EOFError
         if response.HasField("rejection"):
             raise Fault(response.rejection.kind, response.rejection.message).error()
-        receipt = Receipt(response.applied, response.durable, response.replies, response.pulls)
+        receipt = Receipt(
+            response.applied, response.durable, response.replies, response.pulls_answered
+        )
         meter.received_bytes += len(receipt.replies)
         return receipt
 

@@ -37,7 +37,7 @@ class Receipt(Struct, gc=False):
     applied: int
     durable: int
     replies: bytes
-    pulls: int = 0
+    pulls_answered: int = 0
 
 
 class Window:
@@ -51,8 +51,8 @@ class Window:
         self.applied = 0
         self.durable = 0
         self.setbacks = 0  # How often `applied` has gone back.
-        self.copyings = 0  # Grows whenever the node may have given a peer a value.
-        self._pulls: int | None = None
+        self.copyings = 0  # Stands still only while the node surely answers no peer's pull.
+        self._pulls_answered: int | None = None
         self.uploaded: set[int] = set()
         self._uploaded_bytes = 0
         self._encode = codec.encode
@@ -130,8 +130,8 @@ class Window:
         replies, files = self._decode(receipt.replies) if receipt.replies else ([], [])
         if ops.Refused in map(type, replies):
             replies = [r for r in replies if type(r) is not ops.Refused or self._new(r)]
-        if receipt.pulls != self._pulls:
-            self._pulls, self.copyings = receipt.pulls, self.copyings + 1
+        if receipt.pulls_answered != self._pulls_answered:
+            self._pulls_answered, self.copyings = receipt.pulls_answered, self.copyings + 1
         # A node that restarted can be ahead of what this stream has resent so far.
         for sequence in range(self.applied + 1, receipt.applied + 1):
             if batch := self._retained.get(sequence):
@@ -146,8 +146,8 @@ class Window:
         taken = max(self._retained, default=self.durable)
         waiting = [batch for batch in self._unsent if batch.sequence > taken]
         self._unsent = deque([*self._retained.values(), *waiting])
+        self._pulls_answered = None  # A node that restarts counts afresh.
         # After a power cut, the node may come back without what it had only applied.
-        self._pulls = None  # A node that restarts counts afresh.
         self.setbacks += self.applied > self.durable
         self.applied, self._applied_bytes = self.durable, self._durable_bytes
 

@@ -156,14 +156,14 @@ class OpenResponse(_message.Message):
     DURABLE_FIELD_NUMBER: _builtins.int
     REPLIES_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
-    PULLS_FIELD_NUMBER: _builtins.int
+    PULLS_ANSWERED_FIELD_NUMBER: _builtins.int
     applied: _builtins.int
     """The last batch that is applied and journalled. It returns the batch's bytes as credit."""
     durable: _builtins.int
     """The last batch that is synced to every copy. The caller need not keep it any longer."""
     replies: _builtins.bytes
     """Empty if there are none."""
-    pulls: _builtins.int
+    pulls_answered: _builtins.int
     """How often the node has answered a peer's pull. While it stands still, no copies are made."""
     @_builtins.property
     def rejection(self) -> Global___Rejection:
@@ -176,11 +176,11 @@ class OpenResponse(_message.Message):
         durable: _builtins.int = ...,
         replies: _builtins.bytes = ...,
         rejection: Global___Rejection | None = ...,
-        pulls: _builtins.int = ...,
+        pulls_answered: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rejection", b"rejection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "durable", b"durable", "pulls", b"pulls", "rejection", b"rejection", "replies", b"replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "durable", b"durable", "pulls_answered", b"pulls_answered", "rejection", b"rejection", "replies", b"replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

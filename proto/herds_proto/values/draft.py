@@ -18,7 +18,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from herds_proto.values.checksum import BLOCK_BYTES, Checksum, Extent, cut
+from herds_proto.values.checksum import Checksum, Extent, cut
 from herds_proto.values.disk import OpenFile, advise, space_checked
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ _SHARED_BYTES_MIN = 4 << 20
 _HELPERS = min(len(os.sched_getaffinity(0)) - 1, 3)  # More would only wait for memory.
 _MADV_POPULATE_WRITE = 23
 _STAT_BLOCK_BYTES = 512
+_HEADER_BYTES_MAX = 4096
 
 
 class Draft:
@@ -39,9 +40,10 @@ class Draft:
         self.nbytes = nbytes
         self._written = 0
         self._checksum = Checksum()
-        allocated = os.fstat(fd).st_blocks * _STAT_BLOCK_BYTES
-        self._has_pages = allocated > 0
-        if allocated < nbytes and (disk := os.fstatvfs(fd)).f_blocks:  # One in memory has no disk.
+        status = os.fstat(fd)
+        self._has_pages = status.st_size > 0
+        is_allocated = self._has_pages and status.st_blocks * _STAT_BLOCK_BYTES >= nbytes
+        if not is_allocated and (disk := os.fstatvfs(fd)).f_blocks:  # One in memory has no disk.
             # A failing fallocate first fills the disk, which would fail other writers meanwhile.
             if nbytes > disk.f_bavail * disk.f_frsize:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -52,8 +54,9 @@ class Draft:
         if end > self.nbytes:
             raise ValueError(f"more bytes arrived than the {self.nbytes} announced")
         blocks = cut(start, memoryview(piece))  # Only aligned ones get huge pages.
+        is_header = start == 0 < end <= _HEADER_BYTES_MAX
         with space_checked(self.nbytes):
-            if start == 0 < end < BLOCK_BYTES and self.nbytes >= _SHARED_BYTES_MIN:
+            if is_header and self.nbytes >= _SHARED_BYTES_MIN and _HELPERS:
                 self._fill(blocks[0])  # Writing a header would leave its block in small pages.
             elif len(piece) < _SHARED_BYTES_MIN or not _HELPERS:
                 for block in blocks:

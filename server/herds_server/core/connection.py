@@ -34,7 +34,7 @@ class Connection:
         self.rejection: Fault | None = None
         self.calls: dict[int, Callable[[], None]] = {}  # How to withdraw each open call.
         self.demands: dict[int, Demand] = {}
-        self.pulls: Demand | None = None  # Set if the caller is a peer that holds copies.
+        self.pull_demand: Demand | None = None  # Set if the caller is a peer that holds copies.
         self.lent: dict[str, Large] = {}  # Files that the caller has yet to read.
         # No call waits for a push, so what its kernels print goes to a later one.
         self.pushed: deque[Address] = deque(maxlen=_PUSHES_REMEMBERED)

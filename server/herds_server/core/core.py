@@ -32,10 +32,10 @@ from herds_server.core.gate import Gate, Journal
 from herds_server.core.graph import Demand, Graph
 from herds_server.core.peer import Peer, Transport
 from herds_server.core.plan import Plan, Tally
-from herds_server.core.records import Gone, Mark, Record
+from herds_server.core.records import RECORD_BYTES, Gone, Mark, Record
 from herds_server.core.scheduler import Scheduler
 from herds_server.core.senders import Sender, Senders
-from herds_server.core.shard import RECORD_BYTES, Shard
+from herds_server.core.shard import Shard
 from herds_server.core.snapshot import forget_lost_values, snapshot
 from herds_server.core.spawns import Spawns
 from herds_server.core.syncs import Syncs
@@ -160,8 +160,8 @@ class Core:
         del self._connections[connection.sender.id]
         for call in list(connection.calls):
             connection.withdraw(call)
-        if connection.pulls:
-            self.graph.release(connection.pulls)
+        if connection.pull_demand:
+            self.graph.release(connection.pull_demand)
         self.graph.abandoned |= connection.has_eager_work
         if not connection.sender.applied:
             self._senders.forget(connection.sender)
@@ -202,8 +202,8 @@ class Core:
         """About half a second has passed."""
         journal, rank = self._journal, self.shard.rank
         self._syncs.tick()
-        self.shard.tick(idle=self.graph.progress == self._progress_at_tick)
-        self._progress_at_tick = self.graph.progress
+        progress, self._progress_at_tick = self._progress_at_tick, self.graph.progress
+        self.shard.recipes.pack_backlog(self.shard.values, idle=progress == self.graph.progress)
         for peer in self._peers.values():
             peer.tick()
         self.graph.relay.tick(idle=not (self.graph.queued or self.graph.blocked))
@@ -235,8 +235,8 @@ class Core:
         if self.graph.queue and self._disk_is_full:
             self._scheduler.refuse_queue(Fault.of(self._disk_full()))
             self.gate.turn()
-        if self.graph.pulls:
-            pulls, self.graph.pulls = self.graph.pulls, {}
+        if self.graph.pull_changes:
+            pulls, self.graph.pull_changes = self.graph.pull_changes, {}
             for pe, addresses in by_owner([a for a, wanted in pulls.items() if not wanted]).items():
                 self._peer(pe).unpull(addresses)
             for pe, addresses in by_owner([a for a, wanted in pulls.items() if wanted]).items():
@@ -314,7 +314,7 @@ class Core:
         self.graph.release(self._pushes, gone)
         self.graph.forget(gone)
         for connection in self._connections.values():
-            if connection.pulls:
+            if connection.pull_demand:
                 connection.reply(ops.Deleted(selection), sum(map(len, gone)))
             for demand in list(connection.demands.values()):
                 demand.deleted(gone)
@@ -352,9 +352,9 @@ class Core:
             case ops.Mail() | ops.Run() | ops.Abort():
                 self._host.program(connection, request)
             case ops.Pull():
-                connection.pulls = connection.pulls or PullDemand(shard, connection)
-                graph.want(connection.pulls, request.addresses)
-                graph.crossings += bool(graph.pulls)
+                connection.pull_demand = connection.pull_demand or PullDemand(shard, connection)
+                graph.want(connection.pull_demand, request.addresses)
+                graph.crossings += bool(graph.pull_changes)
             case ops.Expect():
                 graph.want(ExpectDemand(shard, graph, connection, request.id), request.addresses)
             case ops.Ping():
@@ -372,8 +372,8 @@ class Core:
                 self._recall(connection, request)
             case ops.Withdraw():
                 connection.withdraw(request.id)
-            case ops.Unpull() if connection.pulls:
-                graph.release(connection.pulls, request.addresses)
+            case ops.Unpull() if connection.pull_demand:
+                graph.release(connection.pull_demand, request.addresses)
             case ops.Trial():
                 self._trials.add(request)
                 if fault := self._banned.pop(request.recipe.out, None):
@@ -388,10 +388,9 @@ class Core:
             case ops.Derived():
                 connection.answer(request.id, removal.derived(shard, request.selection))
             case ops.Affected():
-                rows = removal.affected(shard, request.selection)
-                if any(peer.may_have_copies(request.selection) for peer in self._peers.values()):
-                    rows.append(removal.Survivor(b"", [], []))
-                connection.answer(request.id, rows)
+                selection = request.selection
+                copied = any(peer.may_have_copies(selection) for peer in self._peers.values())
+                connection.answer(request.id, [copied, *removal.affected(shard, selection)])
             case _:
                 self.administration.serve(connection, request)
 

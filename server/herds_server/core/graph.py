@@ -69,7 +69,7 @@ class Graph:
         self.pulling: set[Address] = set()
         self.undefined: dict[Address, None] = {}
         self.deferring: set[int | str] = set()  # Code whose result may come later than it returns.
-        self.pulls: dict[Address, bool] = {}  # To tell the owners: ask for it, or no longer.
+        self.pull_changes: dict[Address, bool] = {}  # For the owners: wanted, or no longer.
         self.abandoned = False  # Whether something queued may no longer be needed.
         self.progress = 0
         self.crossings = 0  # Peers' pulls that led to ours, since nothing was last blocked.
@@ -246,7 +246,7 @@ class Graph:
             return self._trials.detour(recipe)
         if not shard.owns(address) and 0 <= parse(address).pe < self._npes:
             self.pulling.add(address)
-            self.pulls[address] = True
+            self.pull_changes[address] = True
             return None
         if recipe := self._trials.recipes.get(address) or shard.view(address, to_run=True):
             shard.transient.add(address)
@@ -350,6 +350,6 @@ class Graph:
                 self.abandoned = True
             elif address in self.pulling:
                 self.pulling.remove(address)
-                self.pulls[address] = False
+                self.pull_changes[address] = False
             else:
                 self.undefined.pop(address, None)

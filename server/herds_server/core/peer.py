@@ -250,7 +250,7 @@ class Peer:
 
     def _ask_again(self, addresses: list[Address]) -> None:
         self._asked.difference_update(addresses)
-        self._graph.pulls.update((a, True) for a in addresses if a in self._graph.pulling)
+        self._graph.pull_changes.update((a, True) for a in addresses if a in self._graph.pulling)
 
     def _download(self, address: Address, value: Stored) -> None:
         files = list(larges_in([value]))

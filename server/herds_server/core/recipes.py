@@ -1,14 +1,17 @@
-"""A shard's recipes. One that has given its value is seldom read again, and is kept packed."""
+"""A shard's recipes. One that has given its value is seldom read again, and gets packed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import msgspec
 
 from herds_proto.keys import Address, pack
 from herds_proto.ops import Transform
+
+_BACKLOG_MAX = 1 << 17
+_PACKED_WHEN_BUSY, _PACKED_WHEN_IDLE = 1 << 11, 1 << 15
 
 _unpack = msgspec.msgpack.Decoder(
     tuple[int, tuple[Address, ...], tuple[Any, ...], tuple[Any, ...]]
@@ -18,11 +21,28 @@ _unpack = msgspec.msgpack.Decoder(
 class Recipes(dict[Address, Transform | bytes]):
     """Read a recipe with `of`. As bytes it takes a third of the memory."""
 
+    def __init__(self, recipes: Any = ()) -> None:
+        super().__init__(recipes)
+        self._backlog: list[Address] = []
+
     def of(self, address: Address) -> Transform | None:
         recipe = self.get(address)
         return Transform(address, *_unpack(recipe)) if isinstance(recipe, bytes) else recipe
 
-    def shelve(self, addresses: Iterable[Address]) -> None:
+    def pack_soon(self, addresses: Iterable[Address]) -> None:
+        """Packing is a tenth of a small task's cost, so a burst leaves it to `pack_backlog`."""
+        if len(self._backlog) < _BACKLOG_MAX:
+            self._backlog += addresses
+        else:
+            self.pack(addresses)
+
+    def pack_backlog(self, evaluated: Container[Address], *, idle: bool) -> None:
+        count = _PACKED_WHEN_IDLE if idle else _PACKED_WHEN_BUSY
+        due = self._backlog[-count:]
+        del self._backlog[-count:]
+        self.pack(filter(evaluated.__contains__, due))  # A key may have been defined anew.
+
+    def pack(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
             recipe = self.get(address)
             if type(recipe) is Transform and recipe.options is None:
@@ -31,5 +51,5 @@ class Recipes(dict[Address, Transform | bytes]):
                 except TypeError:  # A frozen argument may own a file, and so stays an object.
                     continue
 
-    def shelved_codes(self) -> set[int]:
+    def packed_codes(self) -> set[int]:
         return {_unpack(recipe)[0] for recipe in self.values() if type(recipe) is bytes}

@@ -12,6 +12,8 @@ from herds_proto.errors import Fault
 from herds_proto.keys import Address, Field
 from herds_proto.ops import Evaluate, Name, Op, Put, Refused, Transform, Upload
 
+RECORD_BYTES = 48  # About what a small record takes in the journal.
+
 Nested: TypeAlias = Put | Transform | Evaluate
 
 

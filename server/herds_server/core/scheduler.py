@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice, repeat
 from typing import Any
 
@@ -27,7 +27,8 @@ class Scheduler:
     ) -> None:
         self.kernels_run = 0
         self._shard, self._graph, self._trials, self._spawn = shard, graph, trials, spawn
-        self._running: dict[bool, Plan] = {}  # By whether it is an errand.
+        self._kernel_plan: Plan | None = None
+        self._errand_plan: Plan | None = None
         # Bounced keys that follow from a failure, so that a long chain fails in linear time.
         self._doomed: dict[Address, Fault] = {}
         self._transient_max = _TRANSIENT_SLACK
@@ -37,22 +38,29 @@ class Scheduler:
         graph, plans = self._graph, []
         if graph.abandoned:
             self._prune()
-        if graph.queue and False not in self._running:
-            plans.append(self._plan(graph.queue, errand=False))
-        if graph.errands and True not in self._running:
-            plans.append(self._plan(graph.errands, errand=True))
+        if graph.queue and self._kernel_plan is None:
+            self._kernel_plan = Plan(self._take(graph.queue), errand=False)
+            plans.append(self._kernel_plan)
+        while graph.errands and self._errand_plan is None:
+            if errands := self._live(self._take(graph.errands)):
+                self._errand_plan = Plan(errands, errand=True)
+                plans.append(self._errand_plan)
         if not graph.queued or len(self._shard.transient) > self._transient_max:
             self._tidy()
         return plans
 
-    def _plan(self, queue: deque[Transform], *, errand: bool) -> Plan:
+    def _take(self, queue: deque[Transform]) -> list[Transform]:
         """A plan ends with a lost value, so that nothing reads it before it has been compared."""
         length = min(len(queue), _PLAN_RECIPES_MAX)
         if lost := self._shard.lost:
             ends = (n for n, recipe in enumerate(islice(queue, length), 1) if recipe.out in lost)
             length = next(ends, length)
-        plan = self._running[errand] = Plan(list(map(deque.popleft, repeat(queue, length))), errand)
-        return plan
+        return list(map(deque.popleft, repeat(queue, length)))
+
+    def _live(self, recipes: Iterable[Transform]) -> list[Transform]:
+        """Without those that were deleted while they were queued."""
+        queued = self._graph.queued
+        return [recipe for recipe in recipes if queued.get(recipe.out) is recipe]
 
     def collect(self, plan: Plan) -> None:
         """Take in the outcomes that a plan has gained since the last call."""
@@ -75,9 +83,12 @@ class Scheduler:
             else:
                 del queued[address]
                 results[address] = outcome
-        if finished and self._running.get(plan.errand) is plan:
-            del self._running[plan.errand]
+        if finished and plan is self._kernel_plan:
+            self._kernel_plan = None
             self._graph.queue.extendleft(reversed(plan.recipes[plan.collected :]))
+        elif finished and plan is self._errand_plan:
+            self._errand_plan = None
+            self._graph.errands.extendleft(reversed(plan.recipes[plan.collected :]))
         self.publish(results)
         for recipe, surprise in irregular:
             if queued.pop(recipe.out, None):
@@ -97,14 +108,14 @@ class Scheduler:
     def refuse_queue(self, fault: Fault) -> None:
         """Fail all that is waiting to run."""
         queue, self._graph.queue = self._graph.queue, deque()
-        addresses = [r.out for r in queue if self._graph.queued.get(r.out) is r]
+        addresses = [recipe.out for recipe in self._live(queue)]
         for address in addresses:
             del self._graph.queued[address]
         self._graph.fail(addresses, fault)
 
     def running(self) -> Address | None:
         """The key whose kernel the evaluator has in hand."""
-        plan = self._running.get(False)
+        plan = self._kernel_plan
         if plan is None or (done := len(plan.outcomes)) == len(plan.recipes):
             return None
         recipe = plan.recipes[done]
@@ -116,7 +127,7 @@ class Scheduler:
         for recipe in graph.queued.values():  # A queued key has no edges, and follows its inputs.
             if not doomed.keys().isdisjoint(recipe.inputs):
                 doomed[recipe.out] = None
-        if plan := self._running.get(False):
+        if plan := self._kernel_plan:
             plan.cancelled = True  # First, so that an interrupt cannot hit the next kernel.
         running = self.running()
         was_needed = running in graph.needed([*graph.queued.values()])
@@ -131,7 +142,7 @@ class Scheduler:
         """Pause after the kernel in hand, and name the keys that are still waiting for a turn."""
         queued, recipes = self._graph.queued, self._shard.recipes
         started: set[Address] = set()
-        if plan := self._running.get(False):
+        if plan := self._kernel_plan:
             plan.cancelled = True  # First, so that no later kernel starts.
             started = {r.out for r in plan.recipes[plan.collected : len(plan.outcomes) + 1]}
         waiting: dict[Address, None] = {}
@@ -145,11 +156,11 @@ class Scheduler:
 
     def obstacle(self) -> Plan | None:
         """The running plan, if nobody needs the kernel in hand while others wait for it to end."""
-        plan = self._running.get(False)
+        plan = self._kernel_plan
         if plan is None or not plan.cancelled or plan.collected == len(plan.recipes):
             return None
         current, *rest = queue = [*plan.recipes[plan.collected :], *self._graph.queue]
-        live = [recipe for recipe in queue if self._graph.queued.get(recipe.out) is recipe]
+        live = self._live(queue)
         needed = self._graph.needed(live)
         if live and live[0] is current and current.out in needed:
             return None
@@ -187,10 +198,10 @@ class Scheduler:
     def _prune(self) -> None:
         """Drop from the queue what nobody needs any more, once the evaluator has paused."""
         graph = self._graph
-        if plan := self._running.get(False):
+        if plan := self._kernel_plan:
             plan.cancelled = True
             return
-        live = [recipe for recipe in graph.queue if graph.queued.get(recipe.out) is recipe]
+        live = self._live(graph.queue)
         needed = graph.needed(live)
         graph.queue = deque(recipe for recipe in live if recipe.out in needed)
         for recipe in live:

@@ -9,8 +9,7 @@ from herds_proto.errors import Fault
 from herds_proto.ops import Refused
 from herds_server.core.gate import Gate
 from herds_server.core.paging import weight
-from herds_server.core.records import Gone, Mark, Record
-from herds_server.core.shard import RECORD_BYTES
+from herds_server.core.records import RECORD_BYTES, Gone, Mark, Record
 
 # Callers that vanish without a goodbye are remembered up to this many.
 _ABSENT_MAX = 10_000

@@ -24,6 +24,7 @@ from herds_server.core.dependents import Dependents
 from herds_server.core.paging import weight
 from herds_server.core.recipes import Recipes
 from herds_server.core.records import (
+    RECORD_BYTES,
     Erased,
     Failed,
     Landed,
@@ -34,12 +35,6 @@ from herds_server.core.records import (
     Witnessed,
 )
 from herds_server.core.residents import Resident, residents_in
-
-RECORD_BYTES = 48  # About what a small record takes in the journal.
-
-# Packing a recipe is a tenth of a small task's cost, so a burst leaves that for later.
-_UNSHELVED_MAX = 1 << 17
-_SHELVED_PER_BUSY_TICK, _SHELVED_PER_IDLE_TICK = 1 << 11, 1 << 15
 
 _BUILTIN_NAMES = {Builtin.ALIAS: "transfer", Builtin.PICK: "output", Builtin.CONCAT: "concat"}
 
@@ -69,7 +64,6 @@ class Shard:
         self.has_residents = False  # Set by the evaluator, before it first uses a device.
         self.dead_bytes = 0  # About how much of the journal a compaction would save.
         self.on_transfer: Callable[[Transfer, list[Address]], None] | None = None  # While traced.
-        self._unshelved: list[Address] = []
         self._prefix = pack(rank)
         self._block_families: Counter[tuple[Field, Field]] = Counter()
         head = pack((rank, 0, 0, 0))[:-3]
@@ -89,7 +83,10 @@ class Shard:
         return self.defines(address) or self.view(address) is not None
 
     def view(self, address: Address, *, to_run: bool = False) -> Transform | None:
-        """The recipe that cuts a key or span out of what holds it, if all of it is defined."""
+        """The recipe that cuts a key or span out of what holds it, if all of it is defined.
+
+        One `to_run` may hold values in place of inputs, and so must not run after a deletion.
+        """
         place = parse(address)
         if place.tag or not (place.is_span or self._block_families[place.family]):
             return None
@@ -315,17 +312,8 @@ class Shard:
             results = {a: value for a, value in results.items() if not residents_in(value)}
         if results:
             self.records.append(Results(results))
-            if len(self._unshelved) < _UNSHELVED_MAX:
-                self._unshelved += results
-            else:
-                self.recipes.shelve(results)
+            self.recipes.pack_soon(results)
         return diverged
-
-    def tick(self, *, idle: bool) -> None:
-        count = _SHELVED_PER_IDLE_TICK if idle else _SHELVED_PER_BUSY_TICK
-        due = self._unshelved[-count:]
-        del self._unshelved[-count:]
-        self.recipes.shelve(filter(self.values.__contains__, due))
 
     def fail(self, address: Address, fault: Fault) -> Fault:
         if address in self.recipes:
@@ -418,7 +406,7 @@ class Shard:
                 self._insert(record)
             case Results():
                 self.values.update(record.values)
-                self.recipes.shelve(record.values)
+                self.recipes.pack(record.values)
             case Upload():
                 self.codes[record.code] = record
             case Name():

@@ -77,7 +77,7 @@ def _record_weight(record: Record) -> int:
 def _forget_unused_code(shard: Shard, pinned: set[int]) -> None:
     nested = (d for spawning in shard.spawning.values() for d in spawning.definitions)
     used = pinned | {name.code for name in shard.names.values()}
-    used |= codes_of([*shard.recipes.values(), *nested]) | shard.recipes.shelved_codes()
+    used |= codes_of([*shard.recipes.values(), *nested]) | shard.recipes.packed_codes()
     for code in shard.codes.keys() - used:
         if abs(code) > _BUILTIN_IDS_END:
             del shard.codes[code]

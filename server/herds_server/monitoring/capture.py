@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import logging
 import os
@@ -33,10 +34,14 @@ def capture(route: Route) -> None:
 def _text_stream(source: Source, real: TextIO, route: Route) -> TextIO:
     raw: Any = _Stream(source, real, route)
     stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-    # A forked child shares the real stream with others, who must not get into its lines.
-    by_lines = partial(stream.reconfigure, write_through=False, line_buffering=True)
-    os.register_at_fork(after_in_child=by_lines)
+    os.register_at_fork(after_in_child=partial(_write_whole_lines, stream))
     return stream
+
+
+def _write_whole_lines(stream: io.TextIOWrapper) -> None:
+    """A forked child shares the real stream with others, who must not get into its lines."""
+    with contextlib.suppress(ValueError):  # A kernel has detached it.
+        stream.reconfigure(write_through=False, line_buffering=True)
 
 
 class _Stream(io.RawIOBase):
