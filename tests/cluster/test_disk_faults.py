@@ -177,8 +177,9 @@ def churn_outputs(cluster, version):
 
 
 def churn_names(cluster, version):
-    for i in range(20):
-        cluster.register(lambda table=bytes(100_000), i=i: table[i], name="churn")
+    """Each step leaves enough for a compaction, wherever the last one fell."""
+    for part in (bytes(200_000), bytes(210_000), b""):
+        cluster.register(lambda a=part, b=part, c=part, d=part, e=part, f=part: 0, name="churn")
     return []
 
 

@@ -58,26 +58,30 @@ class Gate:
         return payload, files
 
     def turn(self) -> None:
-        journal, uncommitted, undurable = self._journal, self._uncommitted, self._undurable
+        journal = self._journal
         # An action may lead to more records and actions.
         while True:
             if self.records:
                 journal.append(*self.encode(self.records))
                 self.records.clear()
             if self.once_committed:
-                uncommitted.append((journal.written, self.once_committed))
+                self._uncommitted.append((journal.written, self.once_committed))
                 self.once_committed = []
             if self.once_durable:
-                undurable.append((journal.written, self.once_durable))
+                self._undurable.append((journal.written, self.once_durable))
                 self.once_durable = []
             if self.wants_sync:
                 self.wants_sync = False
                 journal.sync()
-            while uncommitted and uncommitted[0][0] <= journal.committed:
-                for action in uncommitted.popleft()[1]:
-                    action()
-            while undurable and undurable[0][0] <= journal.durable:
-                for action in undurable.popleft()[1]:
-                    action()
+            if self._uncommitted:
+                _release(self._uncommitted, journal.committed)
+            if self._undurable:
+                _release(self._undurable, journal.durable)
             if not (self.records or self.once_committed or self.once_durable):
                 return
+
+
+def _release(held: deque[tuple[int, list[Action]]], position: int) -> None:
+    while held and held[0][0] <= position:
+        for action in held.popleft()[1]:
+            action()
