@@ -31,9 +31,9 @@ def test_a_packed_recipe_reads_as_it_did(recipe, is_packed):
 def test_a_burst_is_packed_at_later_ticks_unless_it_is_long(monkeypatch):
     monkeypatch.setattr("herds_server.core.recipes._BACKLOG_MAX", 2)
     shard = Shard(0, [])
-    first, redefined, last = (pack((0, "a", index, 0)) for index in range(3))
-    for address in (first, redefined, last):
-        shard.define(Transform(address, Builtin.CONCAT.value))
+    reader, first, redefined, last = (pack((0, "a", index, 0)) for index in range(4))
+    for address in (reader, first, redefined, last):
+        shard.define(Transform(address, Builtin.CONCAT.value, (SOURCE,) * (address == reader)))
         shard.accept({address: 1})
     shard.erase([redefined], ())
     shard.define(Transform(redefined, Builtin.CONCAT.value))
@@ -41,6 +41,6 @@ def test_a_burst_is_packed_at_later_ticks_unless_it_is_long(monkeypatch):
     def packed():
         return {address for address, recipe in shard.recipes.items() if type(recipe) is bytes}
 
-    assert packed() == {last}
+    assert packed() == {reader, last}
     shard.recipes.pack_backlog(shard.values, idle=False)
-    assert packed() == {first, last}
+    assert packed() == {reader, first, last}

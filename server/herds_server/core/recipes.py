@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import msgspec
@@ -29,9 +29,13 @@ class Recipes(dict[Address, Transform | bytes]):
         recipe = self.get(address)
         return Transform(address, *_unpack(recipe)) if isinstance(recipe, bytes) else recipe
 
-    def pack_soon(self, addresses: Iterable[Address]) -> None:
-        """Packing is a tenth of a small task's cost, so a burst leaves it to `pack_backlog`."""
-        if len(self._backlog) < _BACKLOG_MAX:
+    def pack_soon(self, addresses: Collection[Address]) -> None:
+        """Packing is a tenth of a small task's cost, so a burst leaves it to `pack_backlog`.
+
+        Not one of recipes with inputs, as judged by the first: those take too much memory.
+        """
+        first = self.of(next(iter(addresses)))
+        if first and not first.inputs and len(self._backlog) < _BACKLOG_MAX:
             self._backlog += addresses
         else:
             self.pack(addresses)
