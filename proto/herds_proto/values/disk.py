@@ -109,7 +109,7 @@ class OpenFile:
         return self.pages
 
 
-def link(source: str | Path, target: str | Path) -> None:
+def link(source: str | Path, target: str) -> None:
     """Hard-link the absolute path `source`, which may be an anonymous file's `name_of`."""
     # Only with a directory descriptor does Python use `linkat`, which follows such a name.
     os.link(source, target, src_dir_fd=-1)

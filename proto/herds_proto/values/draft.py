@@ -11,19 +11,18 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from herds_proto.values.checksum import Checksum, Extent, cut
+from herds_proto.values.checksum import BLOCK_BYTES, Checksum, Extent, cut
 from herds_proto.values.disk import OpenFile, advise, space_checked
 
 T = TypeVar("T")
 
-_SHARED_BYTES_MIN = 4 << 20
+_SHARED_BYTES_MIN = 6 << 20  # Not the 4 MiB blocks of a map, which keeps all cores busy anyway.
 _HELPERS = min(len(os.sched_getaffinity(0)) - 1, 3)  # More would only wait for memory.
 _MADV_POPULATE_WRITE = 23
 _STAT_BLOCK_BYTES = 512
@@ -33,7 +32,7 @@ _HEADER_BYTES_MAX = 4096
 class Draft:
     """A file of a known size that is being written and checksummed."""
 
-    def __init__(self, file: OpenFile, path: Path | None, nbytes: int) -> None:
+    def __init__(self, file: OpenFile, path: str | None, nbytes: int) -> None:
         self._file = file
         self.fd = fd = file.fd
         self.path = path
@@ -56,7 +55,7 @@ class Draft:
         blocks = cut(start, memoryview(piece))  # Only aligned ones get huge pages.
         is_header = start == 0 < end <= _HEADER_BYTES_MAX
         with space_checked(self.nbytes):
-            if is_header and self.nbytes >= _SHARED_BYTES_MIN and _HELPERS:
+            if is_header and not self._has_pages and self.nbytes > BLOCK_BYTES and _HELPERS:
                 self._fill(blocks[0])  # Writing a header would leave its block in small pages.
             elif len(piece) < _SHARED_BYTES_MIN or not _HELPERS:
                 for block in blocks:

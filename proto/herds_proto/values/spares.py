@@ -54,7 +54,7 @@ class Spares:
                 return True
         return False
 
-    def take(self, nbytes: int, new_name: Path | None) -> OpenFile | None:
+    def take(self, nbytes: int, new_name: str | None) -> OpenFile | None:
         """A file of `nbytes` that nobody else can see, if there is one."""
         if nbytes < MAP_BYTES_MIN:
             return None
@@ -67,11 +67,12 @@ class Spares:
                 file = self._mapped.take(status) or OpenFile(os.open(path, os.O_RDWR))
                 # In this order: an earlier taker links or moves the file before closing it.
                 if _is_only_user(file.fd) and os.stat(path).st_nlink == 1:
-                    os.utime(file.fd)
                     if os.fstat(file.fd).st_size != nbytes:  # A client resizes, but keeps the name.
                         os.ftruncate(file.fd, nbytes)
                     if new_name:
                         os.rename(path, new_name)
+                    else:
+                        os.utime(file.fd)
                     return file
                 self.expect_again(file)
         return None

@@ -216,7 +216,7 @@ class FileStore:
     def draft(self, nbytes: int) -> Iterator[Draft]:
         """A new file, which is gone on exit unless it was published."""
         with contextlib.ExitStack() as cleanup, space_checked(nbytes):
-            path = self.directory and cleanup.enter_context(self._draft_path())
+            path = cleanup.enter_context(self._draft_path()) if self.directory else None
             if self.spares and (file := self.spares.take(nbytes, path)):
                 cleanup.callback(self.spares.expect_again, file)
             else:
@@ -261,16 +261,17 @@ class FileStore:
             os.unlink(source)
 
     @contextlib.contextmanager
-    def _draft_path(self) -> Iterator[Path]:
+    def _draft_path(self) -> Iterator[str]:
         """An unused name in the directory. What is left under it is removed on exit."""
-        assert self.directory is not None
-        path = self.directory / f"{secrets.token_hex(16)}.draft"
-        self._drafts.add(path.name)
+        name = f"{os.urandom(16).hex()}.draft"
+        path = f"{self.directory}/{name}"
+        self._drafts.add(name)
         try:
             yield path
         finally:
-            path.unlink(missing_ok=True)
-            self._drafts.discard(path.name)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            self._drafts.discard(name)
 
     @property
     def has_garbage(self) -> bool:
@@ -326,7 +327,7 @@ class FileStore:
                 if self.directory is not None:
                     self._dead.add(digest)
 
-    def _install(self, large: Large, draft: str | Path) -> bool:
+    def _install(self, large: Large, draft: str) -> bool:
         """False if there is a file already, which stays, since it may have been synced."""
         with self._lock, space_checked(large.nbytes):
             if is_new := not large.present:
@@ -339,7 +340,7 @@ class FileStore:
             spare = len(_Descriptor.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
             large._anonymous = file if spare else private_view(file.fd, large.nbytes)
 
-    def _create(self, path: Path | None) -> int:
+    def _create(self, path: str | None) -> int:
         if path is not None:
             return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, _FILE_MODE)
         if self._near is not None:
