@@ -67,9 +67,8 @@ class Large:
 
     @property
     def _name(self) -> str:
-        return (
-            f"{self.store.directory}/{self.digest}"  # Making a `Path` takes longer than a `stat`.
-        )
+        """A string, since making a `Path` takes longer than a `stat`."""
+        return f"{self.store.directory}/{self.digest}"
 
     @property
     def present(self) -> bool:
