@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import secrets
 import shutil
 from collections.abc import Iterable
@@ -30,7 +31,6 @@ class Handover:
         self.token = secrets.token_bytes(16)
         self.ahead: list[str] = []  # The digests that the node has, or gets, before their batches.
         self._inbox: str | None = None
-        self._has_inbox = False
         self._linked: list[Linked] = []
         self._serials = itertools.count()
 
@@ -44,12 +44,10 @@ class Handover:
             return False
         serial = next(self._serials)
         try:
-            if not self._has_inbox:
+            if not os.path.isdir(inbox):
                 Path(inbox).mkdir(exist_ok=True)
-                self._has_inbox = True
             link(source, f"{inbox}/{serial}")
         except OSError:  # Another file system, or a file that has lost its last name.
-            self._has_inbox = False  # Or the node has removed it, with an earlier stream.
             return False
         self._linked.append(Linked(serial=serial, digest=large.digest, nbytes=large.nbytes))
         return True

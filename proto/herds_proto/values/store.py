@@ -262,7 +262,7 @@ class FileStore:
     @contextlib.contextmanager
     def _draft_path(self) -> Iterator[str]:
         """An unused name in the directory. What is left under it is removed on exit."""
-        name = f"{os.urandom(16).hex()}.draft"
+        name = f"{secrets.token_hex(16)}.draft"
         path = f"{self.directory}/{name}"
         self._drafts.add(name)
         try:
