@@ -30,6 +30,8 @@ def test_a_mended_keys_old_failure_that_takes_the_long_way_fails_no_region():
 
 def test_a_seed_replays_exactly_whatever_the_hash_seed():
     code = "from tests.sim.chaos import run_seed; print([run_seed(s) for s in range(10)])"
+    if "dask" in sys.modules:  # With tblib installed, it changes how exceptions are pickled.
+        code = f"import dask; {code}"
     there = subprocess.run(
         [sys.executable, "-c", code],
         cwd=Path(__file__).parents[2],
